@@ -61,11 +61,9 @@ def _transform(a: Any, s: Sizes, axes: Several, norm: str | None, *, inverse: bo
     if any(type(size) is int and size < 1 for size in sizes):
         raise ValueError(f"a Fourier transform needs at least one point on each axis, and got {sizes} for {x.type}")
     if len(set(axes)) < len(axes):  # an axis that is named twice is transformed twice
-        steps = [
-            (axis, size, real and k == len(axes) - 1) for k, (axis, size) in enumerate(zip(axes, sizes, strict=True))
-        ]
-        for axis, size, halved in steps if real and inverse else reversed(steps):
-            x = _transform(x, [size], [axis], norm, inverse=inverse, real=halved)
+        last = len(axes) - 1
+        for k in range(len(axes)) if real and inverse else reversed(range(len(axes))):
+            x = _transform(x, [sizes[k]], [axes[k]], norm, inverse=inverse, real=real and k == last)
         return x
     for axis, size in zip(axes, sizes, strict=True):
         x = _fitted(x, axis, size // 2 + 1 if real and inverse and axis == axes[-1] else size)

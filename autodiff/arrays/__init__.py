@@ -25,12 +25,14 @@ from numpy import (
     uint64,
 )  # fmt: skip
 
+from autodiff.arrays.comparisons import *
 from autodiff.arrays.creation import *
 from autodiff.arrays.dlpack import *
 from autodiff.arrays.dtypes import *
 from autodiff.arrays.indexing import *
 from autodiff.arrays.joining import *
 from autodiff.arrays.padding import *
+from autodiff.arrays.polynomials import *
 from autodiff.arrays.products import *
 from autodiff.arrays.quantiles import *
 from autodiff.arrays.reductions import *

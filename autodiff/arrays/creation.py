@@ -22,29 +22,12 @@ __all__ = [
     "ones", "ones_like", "tri", "tril", "tril_indices", "triu", "triu_indices", "vander", "zeros", "zeros_like",
 ]  # fmt: skip
 
-asanyarray = asarray
-
-
-def inexact(x: Any) -> Tensor:
-    """`x` as a tensor, in float64 if it holds integers or booleans."""
-    x = as_tensor(x)
-    return x if x.type.inexact else ops.cast(x, dividing(x.type))
+asanyarray, empty, empty_like = asarray, zeros, zeros_like
 
 
 def ascontiguousarray(x: Any, /, dtype: Any = None) -> Tensor:
     """A tensor with at least one axis. Tensors have no memory layout to change."""
-    x = asarray(x, dtype)
-    return ops.reshaped(x, x.shape or (1,))
-
-
-def empty(shape: Any, dtype: Any = None, *, device: str | None = None) -> Tensor:
-    """A tensor to be filled in. It holds zeros."""
-    return zeros(shape, dtype, device=device)
-
-
-def empty_like(x: Any, /, dtype: Any = None, *, shape: Any = None, device: str | None = None) -> Tensor:
-    """A tensor to be filled in, with the shape, dtype and device of `x`. It holds zeros."""
-    return zeros_like(x, dtype, shape=shape, device=device)
+    return array(x, dtype, copy=None, ndmin=1)
 
 
 def identity(n: int, dtype: Any = None, *, device: str | None = None) -> Tensor:

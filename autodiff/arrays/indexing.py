@@ -1,4 +1,4 @@
-"""Taking and choosing elements, and writing them in place."""
+"""Taking and choosing elements."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.arrays.creation import meshgrid
 from autodiff.arrays.shapes import broadcast_arrays, ravel
 from tape import ops
 from tape.ops import take_along_axis
@@ -19,16 +20,6 @@ __all__ = [
     "apply_along_axis", "argwhere", "choose", "compress", "extract", "flatnonzero", "ix_", "nonzero", "piecewise",
     "ravel_multi_index", "select", "sliding_window_view", "take", "take_along_axis", "unravel_index", "where",
 ]  # fmt: skip
-
-
-def concrete(x: Any) -> np.ndarray:
-    """The values of an argument on which the shape of a result depends."""
-    return as_tensor(x)._array() if isinstance(x, Tensor | list | tuple) else np.asarray(x)
-
-
-def along(axis: int, item: Any) -> tuple[Any, ...]:
-    """The key that applies `item` to one axis."""
-    return (*[slice(None)] * axis, item)
 
 
 def in_range(indices: Any, size: int, mode: str, wrap: bool = True) -> Tensor:
@@ -123,13 +114,11 @@ def choose(indices: Any, /, choices: Sequence[Any], *, mode: str = "raise") -> T
 
 def ix_(*vectors: Any) -> tuple[Tensor, ...]:
     """Index arrays that select every combination of the given positions or flags."""
-    results = []
-    for axis, x in enumerate(map(as_tensor, vectors)):
-        if x.ndim != 1:
-            raise ValueError(f"ix_ needs vectors, and got {x.type}")
-        x = flatnonzero(x) if x.dtype == bool_ or x.size == 0 else x
-        results.append(ops.reshape(x, [x.size if a == axis else 1 for a in range(len(vectors))]))
-    return tuple(results)
+    tensors = [as_tensor(x) for x in vectors]
+    if odd := [x.type for x in tensors if x.ndim != 1]:
+        raise ValueError(f"ix_ needs vectors, and got {odd[0]}")
+    places = [flatnonzero(x) if x.dtype == bool_ or x.size == 0 else x for x in tensors]
+    return meshgrid(*places, sparse=True, indexing="ij")
 
 
 def unravel_index(indices: Any, shape: Any) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """Joining tensors, splitting them, and adding or removing parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from autodiff.arrays.creation import arange, linspace
-from autodiff.arrays.indexing import along, concrete
+from autodiff.arrays.operands import along, concrete
 from autodiff.arrays.shapes import atleast_1d, atleast_2d, atleast_3d
 from tape import ops
 from tape.ops import concat
@@ -54,9 +54,13 @@ def dstack(arrays: Sequence[Any], /) -> Tensor:
     return concat([atleast_3d(x) for x in arrays], 2)
 
 
+def _columns(x: Tensor) -> Tensor:
+    return x if x.ndim > 1 else ops.reshaped(x, (x.size, 1))
+
+
 def column_stack(arrays: Sequence[Any], /) -> Tensor:
     """The arrays side by side. Vectors are columns."""
-    return concat([x if x.ndim > 1 else ops.reshaped(x, (x.size, 1)) for x in map(as_tensor, arrays)], 1)
+    return concat([_columns(as_tensor(x)) for x in arrays], 1)
 
 
 def block(arrays: Any, /) -> Tensor:
@@ -75,23 +79,21 @@ def _block(arrays: Any) -> tuple[Tensor, int]:
         raise ValueError("the lists of blocks must not be empty, and must all be nested equally deep")
     depth = found[0][1] + 1
     ndim = max(depth, *[x.ndim for x, _ in found])
-    return concat([ops.reshaped(x, (1,) * (ndim - x.ndim) + x.shape) for x, _ in found], -depth), depth
+    return concat([ops.array(x, copy=None, ndmin=ndim) for x, _ in found], -depth), depth
 
 
 class _Joiner:
     """`r_[x, 0, 1:4]` joins along the first axis, and `c_[x, y]` side by side. A slice is a range."""
 
-    def __init__(self, columns: bool) -> None:
-        self.columns = columns
+    def __init__(self, shaped: Callable[[Tensor], Tensor], axis: int) -> None:
+        self.shaped, self.axis = shaped, axis
 
     def __getitem__(self, key: Any) -> Tensor:
         items = key if isinstance(key, tuple) else (key,)
         if any(isinstance(item, str) for item in items):
             raise TypeError("r_ and c_ take no string directives. Use ad.concat with an axis.")
         parts = promoted(promote, *[_range(item) if isinstance(item, slice) else item for item in items])
-        if self.columns:
-            return concat([x if x.ndim > 1 else ops.reshaped(x, (x.size, 1)) for x in parts], -1)
-        return concat([atleast_1d(x) for x in parts])
+        return concat([self.shaped(x) for x in parts], self.axis)
 
 
 def _range(item: slice) -> Tensor:
@@ -101,7 +103,7 @@ def _range(item: slice) -> Tensor:
     return arange(start, item.stop, item.step)
 
 
-r_, c_ = _Joiner(columns=False), _Joiner(columns=True)
+r_, c_ = _Joiner(atleast_1d, 0), _Joiner(_columns, -1)
 
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
@@ -170,7 +172,7 @@ def insert(x: Any, /, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     places = np.flatnonzero(places) if places.dtype == bool else places
     count = places.size
     if count == 1:  # then there may be any number of values
-        values = ops.reshaped(values, (1,) * (x.ndim - values.ndim) + values.shape)
+        values = ops.array(values, copy=None, ndmin=x.ndim)
         values = values if places.ndim else ops.moveaxis(values, 0, axis)
         count, places = values.shape[axis], places.reshape(())
     values = ops.broadcast_to(values, (*x.shape[:axis], count, *x.shape[axis + 1 :]))

@@ -1,10 +1,11 @@
 """`pad`, in all of NumPy's named modes."""
 
-import operator
 from typing import Any
 
+import numpy as np
+
 from autodiff.arrays.creation import linspace
-from autodiff.arrays.indexing import concrete
+from autodiff.arrays.operands import concrete
 from autodiff.arrays.quantiles import median
 from tape import ops
 from tape.recorder import as_tensor
@@ -14,15 +15,12 @@ __all__ = ["pad"]
 
 _STATISTICS = {"maximum": ops.max, "minimum": ops.min, "mean": ops.mean, "median": median}
 # Each mode's one option, and its default.
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "constant": {"constant_values": 0},
-    "empty": {},
-    "edge": {},
-    "wrap": {},
-    "linear_ramp": {"end_values": 0},
-    "reflect": {"reflect_type": "even"},
-    "symmetric": {"reflect_type": "even"},
-    **{name: {"stat_length": None} for name in _STATISTICS},
+_OPTIONS: dict[str, tuple[str | None, Any]] = {
+    "constant": ("constant_values", 0),
+    "linear_ramp": ("end_values", 0),
+    **dict.fromkeys(("empty", "edge", "wrap"), (None, 0)),
+    **dict.fromkeys(("reflect", "symmetric"), ("reflect_type", "even")),
+    **dict.fromkeys(_STATISTICS, ("stat_length", None)),
 }
 
 
@@ -36,9 +34,10 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", **options: Any) -> Te
     x = as_tensor(x)
     if mode not in _OPTIONS:
         raise ValueError(f"there is no mode {mode!r}; the modes are {', '.join(_OPTIONS)}")
-    if unknown := options.keys() - _OPTIONS[mode].keys():
+    name, default = _OPTIONS[mode]
+    if unknown := options.keys() - {name}:
         raise ValueError(f"the mode {mode!r} takes no {' or '.join(sorted(unknown))}")
-    option = next(iter((_OPTIONS[mode] | options).values()), 0)
+    option = options.get(name, default) if name else default
     widths = _lengths(pad_width, x.ndim)
     if mode in ("constant", "empty") and isinstance(option, int | float | complex):
         return ops.pad(x, widths, option)
@@ -66,12 +65,12 @@ def _lengths(given: Any, ndim: int) -> list[tuple[int, int]]:
             (pairs[axis],) = _lengths(pair, 1)
         return pairs
     array = concrete(given)
-    if array.shape[:-2] or array.shape[-1:] not in ((), (1,), (2,)) or array.shape[:-1] not in ((), (1,), (ndim,)):
-        raise ValueError(f"expected one length, a pair, or a pair for each of {ndim} axes, and got {given}")
     if array.size and (array.dtype.kind not in "iu" or array.min() < 0):
         raise ValueError(f"lengths must be non-negative integers, not {given}")
-    rows = array.reshape((1,) * (2 - array.ndim) + array.shape).tolist()
-    return [(operator.index(row[0]), operator.index(row[-1])) for row in (rows * ndim)[:ndim]]
+    try:
+        return list(map(tuple, np.broadcast_to(array, (ndim, 2)).tolist()))
+    except ValueError:
+        raise ValueError(f"expected one length, a pair, or a pair for each of {ndim} axes, and got {given}") from None
 
 
 def _margin(x: Tensor, axis: int, width: int, after: bool, mode: str, option: Any) -> Tensor:

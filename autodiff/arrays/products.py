@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from autodiff.arrays.operands import conjugated
 from tape import ops
 from tape.ops import matmul
 from tape.recorder import as_tensor
@@ -15,11 +16,6 @@ from tape.types import promote
 __all__ = [
     "cross", "dot", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "trace", "vdot", "vecdot", "vecmat",
 ]  # fmt: skip
-
-
-def conjugated(x: Tensor) -> Tensor:
-    """`x` itself if it is real, and otherwise its conjugate."""
-    return ops.conj(x) if x.type.kind == "c" else x
 
 
 def _as_matrix(x: Tensor, rows: Sequence[int], columns: Sequence[int]) -> Tensor:

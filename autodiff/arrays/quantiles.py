@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from autodiff.arrays.creation import inexact
+from autodiff.arrays.operands import inexact
 from tape import ops
 from tape.recorder import as_tensor
 from tape.tensor import Tensor, on_host
@@ -90,7 +90,9 @@ def _quantile(x: Any, q: Any, whole: int, axis: Axes, method: str, keepdims: boo
     if place is None:
         raise ValueError(f"there is no method {method!r}; the methods are {', '.join([*_BLENDING, *_PICKING])}")
     problem = f"q must be in the range from 0 to {whole}"
-    x, plain, known = as_tensor(x), type(q) in PYTHON_SCALARS, on_host(q := as_tensor(q))
+    plain = type(q) in PYTHON_SCALARS
+    x, q = as_tensor(x), as_tensor(q)
+    known = on_host(q)
     if known is not None and not ((known >= 0) & (known <= whole)).all():
         raise ValueError(problem)
     lines, order, shape = _samples(x if method in _PICKING else inexact(x), axis, keepdims)

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from autodiff.arrays.operands import masked, pad_along
 from autodiff.arrays.shapes import atleast_1d
 from tape import ops
 from tape.ops import cumprod, cumsum
@@ -18,16 +17,10 @@ from tape.tensor import Tensor
 from tape.types import Axes, bool_
 
 __all__ = [
-    "all", "allclose", "amax", "amin", "any", "array_equal", "array_equiv", "count_nonzero", "cumprod", "cumsum",
-    "cumulative_prod", "cumulative_sum", "isclose", "max", "min", "nanargmax", "nanargmin", "nancumprod", "nancumsum",
-    "nanmax", "nanmin", "nanprod", "nansum", "prod", "ptp", "sum",
+    "all", "amax", "amin", "any", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "max",
+    "min", "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmin", "nanprod", "nansum", "prod", "ptp",
+    "sum",
 ]  # fmt: skip
-
-
-def masked(x: Any, where: Any, other: Any) -> Tensor:
-    """`x`, with `other` in place of the elements that the mask `where`, if there is one, leaves out."""
-    x = as_tensor(x)
-    return x if where is None or where is True else ops.where(ops.broadcast_to(where, x.shape), x, other)
 
 
 def sum(
@@ -98,7 +91,7 @@ def _cumulative(scan: Callable[..., Tensor], first: int | None, x: Any, axis: in
         raise ValueError(f"an axis is needed, since {x.type} has more than one")
     x, axis = lines(x, axis)
     result = scan(x, axis, dtype)
-    return result if first is None else ops.pad(result, [(1, 0)] + [(0, 0)] * (x.ndim - 1 - axis), first)
+    return result if first is None else pad_along(result, axis, 1, 0, first)
 
 
 def cumulative_sum(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
@@ -170,33 +163,3 @@ def nanargmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> 
 def nanargmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first smallest element that is not NaN."""
     return _position_of(nanmin, x, axis, keepdims)
-
-
-def isclose(a: Any, b: Any, /, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
-    """Where `abs(a - b) <= atol + rtol * abs(b)`, or the two are the same infinity."""
-    b = b if isinstance(b, float | complex) else ops.multiply(b, 1.0)
-    close = ((ops.abs(ops.subtract(a, b)) <= atol + rtol * abs(b)) & ops.isfinite(b)) | ops.equal(a, b)
-    return close | (ops.isnan(a) & ops.isnan(b)) if equal_nan else close
-
-
-def allclose(a: Any, b: Any, /, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
-    """Whether `isclose` holds everywhere."""
-    return all(isclose(a, b, rtol, atol, equal_nan))
-
-
-def array_equal(a: Any, b: Any, /, equal_nan: bool = False) -> Tensor:
-    """Whether the two have the same shape and the same elements."""
-    a, b = as_tensor(a), as_tensor(b)
-    if a.shape != b.shape:
-        return ops.asarray(False)
-    return all((a == b) | (ops.isnan(a) & ops.isnan(b)) if equal_nan else a == b)
-
-
-def array_equiv(a: Any, b: Any, /) -> Tensor:
-    """Whether the two broadcast together and then have the same elements."""
-    a, b = as_tensor(a), as_tensor(b)
-    try:
-        np.broadcast_shapes(a.shape, b.shape)
-    except ValueError:
-        return ops.asarray(False)
-    return all(a == b)

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.arrays.indexing import concrete, take
+from autodiff.arrays.indexing import take
+from autodiff.arrays.operands import concrete
 from autodiff.arrays.shapes import ravel
 from tape import ops
 from tape.ops import argmax, argmin, argsort, searchsorted, sort

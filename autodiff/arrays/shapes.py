@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from autodiff.arrays.operands import along, concrete
 from tape import ops, types
 from tape.ops import broadcast_to, copy, diagonal, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, squeeze
 from tape.ops.sorting import lines
@@ -128,19 +129,24 @@ def roll(x: Any, /, shift: Any, axis: Axes = None) -> Tensor:
         return ops.reshape(roll(ravel(x), shift, 0), x.shape)
     axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)  # type: ignore[arg-type]
     shifts = list(shift) if isinstance(shift, tuple | list) or getattr(shift, "shape", ()) != () else [shift]
-    (count,), result = types.broadcast_shapes((len(shifts),), (len(axes),)), x
+    (count,) = types.broadcast_shapes((len(shifts),), (len(axes),))
+    result = x
     for index in range(count):
-        steps, along = shifts[index % len(shifts)], axes[index % len(axes)]
-        length = x.shape[along]
-        if length != 0 and isinstance(steps, Tensor):
-            result = result[(slice(None),) * along + ((ops.iota(length) - steps) % length,)]
-        elif length != 0 and (steps := as_size(steps) % length):
-            parts = (
-                ops.slice_along(result, along, length - steps, steps),
-                ops.slice_along(result, along, 0, length - steps),
-            )
-            result = ops.concat(parts, along)
+        result = _rolled(result, shifts[index % len(shifts)], axes[index % len(axes)])
     return copy(x) if result is x else result
+
+
+def _rolled(x: Tensor, shift: Any, axis: int) -> Tensor:
+    length = x.shape[axis]
+    if length == 0:
+        return x
+    if isinstance(shift, Tensor):
+        return x[along(axis, (ops.iota(length) - shift) % length)]
+    shift = as_size(shift) % length
+    if not shift:
+        return x
+    stays = length - shift
+    return ops.concat([ops.slice_along(x, axis, stays, shift), ops.slice_along(x, axis, 0, stays)], axis)
 
 
 def tile(x: Any, /, reps: Any) -> Tensor:
@@ -155,7 +161,7 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
     """Each element so many times in a row along an axis; by default, of the flattened tensor."""
     x, axis = lines(atleast_1d(x), axis)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    counts = repeats._array() if isinstance(repeats, Tensor) else np.asarray(repeats)
+    counts = concrete(repeats)
     if counts.size and (counts.dtype.kind not in "biu" or counts.min() < 0):
         raise ValueError(f"repeats must be non-negative integers, not {repeats}")
     if counts.size != 1:

@@ -1,13 +1,11 @@
-"""Functions of sampled data: differences, integrals, interpolation, convolution and polynomials."""
+"""Functions of sampled data: differences, integrals, interpolation and convolution."""
 
 import math
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from autodiff.arrays.creation import inexact
-from autodiff.arrays.indexing import along
-from autodiff.arrays.products import conjugated
+from autodiff.arrays.operands import along, conjugated, inexact, pad_along
 from autodiff.arrays.shapes import atleast_1d, ravel
 from tape import ops
 from tape.ops.arithmetic import promoted
@@ -16,10 +14,7 @@ from tape.recorder import as_tensor
 from tape.tensor import Tensor
 from tape.types import Axes, bool_, complex128, float64, promote
 
-__all__ = [
-    "convolve", "correlate", "diff", "ediff1d", "gradient", "interp", "polyadd", "polyder", "polyint", "polymul",
-    "polysub", "polyval", "trapezoid", "unwrap",
-]  # fmt: skip
+__all__ = ["convolve", "correlate", "diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 
 
 def _neighbours(x: Tensor, axis: int, count: int = 2) -> list[Tensor]:
@@ -114,8 +109,7 @@ def unwrap(p: Any, /, discont: Any = None, axis: int = -1, *, period: Any = 2 * 
     if p.type.inexact or period % 2 == 0:
         wrapped = ops.where((wrapped == -half) & (steps > 0), half, wrapped)
     jumps = ops.where(ops.abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
-    widths = [(p.shape[axis] - steps.shape[axis], 0)] + [(0, 0)] * (p.ndim - 1 - axis)
-    return p + ops.pad(ops.cumsum(jumps, axis, p.dtype), widths)
+    return p + pad_along(ops.cumsum(jumps, axis, p.dtype), axis, p.shape[axis] - steps.shape[axis], 0)
 
 
 def interp(x: Any, /, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Tensor:
@@ -174,49 +168,3 @@ def correlate(a: Any, v: Any, /, mode: str = "valid") -> Tensor:
     a, v = _signals(a, v)
     v = conjugated(v)
     return _slide(a, v, mode) if a.size >= v.size else ops.flip(_slide(v, a, mode))
-
-
-def polyval(p: Any, /, x: Any) -> Tensor:
-    """The polynomial whose coefficients, from the highest power down, are `p`, at `x`."""
-    p, x = as_tensor(p), as_tensor(x)
-    result = ops.zeros_like(x, promote(p.type, x.type))
-    for index, coefficient in enumerate(p):
-        result = (result * x if index else result) + coefficient
-    return result
-
-
-def polyadd(p: Any, q: Any, /) -> Tensor:
-    """The coefficients of the sum of two polynomials."""
-    p, q = atleast_1d(p, q)
-    length = max(p.size, q.size)
-    return ops.pad(p, [(length - p.size, 0)]) + ops.pad(q, [(length - q.size, 0)])
-
-
-def polysub(p: Any, q: Any, /) -> Tensor:
-    """The coefficients of the difference of two polynomials."""
-    return polyadd(p, -as_tensor(q))
-
-
-def polymul(p: Any, q: Any, /) -> Tensor:
-    """The coefficients of the product of two polynomials. Leading zeros are kept, since they have gradients."""
-    return convolve(p, q)
-
-
-def polyder(p: Any, /, m: int = 1) -> Tensor:
-    """The coefficients of a polynomial's `m`-th derivative."""
-    if m < 0:
-        raise ValueError(f"the order of a derivative cannot be negative, and is {m}")
-    p = ops.array(p)
-    for _ in range(m):
-        p = (p * ops.flip(ops.iota(p.size)))[:-1]
-    return p
-
-
-def polyint(p: Any, /, m: int = 1, k: Any = 0) -> Tensor:
-    """The coefficients of a polynomial's `m`-th integral. `k` holds the constants, the first integral's first."""
-    if m < 0:
-        raise ValueError(f"the order of an integral cannot be negative, and is {m}")
-    p = ops.array(p)
-    for constant in ops.broadcast_to(k, m):
-        p = ops.concat([p / ops.flip(ops.iota(p.size) + 1), constant], None)
-    return p

@@ -5,10 +5,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from autodiff.arrays.creation import inexact
-from autodiff.arrays.indexing import concrete
-from autodiff.arrays.products import conjugated
-from autodiff.arrays.reductions import masked
+from autodiff.arrays.operands import components, concrete, conjugated, inexact, masked
 from autodiff.arrays.shapes import atleast_2d
 from tape import ops
 from tape.ops.arithmetic import promoted
@@ -48,17 +45,16 @@ def _spread(
     if correction is not None and ddof != 0:
         raise ValueError("ddof and correction are two names for one argument. Give only one.")
     x, dtype = _working(x, dtype)
+    axes = as_axes(axis, x.ndim)
     if center is None and where is None and root and type(x.size) is int and x.size:
         # The mean of equal numbers can be off by rounding. That of their differences from one of them is exactly 0.
-        x = x - ops.stop_gradient(x[tuple(slice(1 if a in as_axes(axis, x.ndim) else None) for a in range(x.ndim))])
+        x = x - ops.stop_gradient(x[tuple(slice(1 if a in axes else None) for a in range(x.ndim))])
     deviations = masked(x - (mean(x, axis, keepdims=True, where=where) if center is None else center), where, 0)
     freedom = _count(x, axis, keepdims, where) - (ddof if correction is None else correction)
     freedom = ops.maximum(freedom, 0) if isinstance(freedom, Tensor) else max(freedom, 0)
-    axes = as_axes(axis, x.ndim)
-    if deviations.type.kind == "c":
-        deviations, axes = ops.stack([ops.real(deviations), ops.imag(deviations)], -1), (*axes, x.ndim)
+    deviations, summed = components(deviations, axes)
     # The norm has gradient 0 at 0, and its squares neither overflow nor underflow.
-    total = apply(NORM, deviations, axes=axes, p=2.0) if root else ops.sum(deviations**2, axes)
+    total = apply(NORM, deviations, axes=summed, p=2.0) if root else ops.sum(deviations**2, summed)
     total = ops.reshaped(total, ops.kept_shape(x.shape, axes)) if keepdims else total
     return ops.cast(total / (freedom**0.5 if root else freedom), real_dtype(dtype))
 

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 
 import autodiff
-from autodiff.arrays.indexing import along, concrete
+from autodiff.arrays.operands import along, concrete
 from autodiff.arrays.writing import write, write_result
 from autodiff.dispatch.refusals import INTO_NDARRAY, followed, no_counterpart, on_values, refusal
 from tape import ops

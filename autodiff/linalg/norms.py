@@ -6,6 +6,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
+from autodiff.arrays.operands import components, inexact
 from autodiff.linalg.factorizations import svdvals
 from tape import ops
 from tape.ops.linalg import INV, matrices
@@ -13,14 +14,9 @@ from tape.ops.linalg_factors import NORM, SVD
 from tape.ops.linalg_ties import GUARD, negligible
 from tape.recorder import apply, as_tensor, unobserved
 from tape.tensor import Tensor
-from tape.types import Axes, as_axes, float64
+from tape.types import Axes, as_axes
 
 __all__ = ["cond", "matrix_norm", "norm", "vector_norm"]
-
-
-def _inexact(x: Any) -> Tensor:
-    x = as_tensor(x)
-    return x if x.type.inexact else ops.cast(x, float64)
 
 
 def _extreme(sizes: Tensor, axes: tuple[int, ...], largest: bool) -> Tensor:
@@ -30,8 +26,7 @@ def _extreme(sizes: Tensor, axes: tuple[int, ...], largest: bool) -> Tensor:
 
 
 def _euclidean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    if x.type.kind == "c":  # `abs` would lose the second derivative at an element that is zero
-        x, axes = ops.stack([ops.real(x), ops.imag(x)]), (0, *[axis + 1 for axis in axes])
+    x, axes = components(x, axes)
     return apply(NORM, x, axes=axes, p=2.0)
 
 
@@ -65,7 +60,7 @@ def _of_matrices(x: Tensor, ord: Any) -> Tensor:
 
 def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)` over the given axes, by default all. `ord` may be infinite, or 0 to count."""
-    x = _inexact(x)
+    x = inexact(x)
     axes = as_axes(axis, x.ndim)
     result = _of_vectors(x, axes, ord)
     return ops.reshaped(result, ops.kept_shape(x.shape, axes)) if keepdims else result
@@ -80,7 +75,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
 
 def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`vector_norm` over one axis, or `matrix_norm` over two. With no `ord` or `axis`, that of all the elements."""
-    x = _inexact(x)
+    x = inexact(x)
     if ord is None and axis is None:
         return vector_norm(x, keepdims=keepdims)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)  # type: ignore[arg-type]
@@ -94,7 +89,7 @@ def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> 
 
 def cond(x: Any, p: Any = None) -> Tensor:
     """The condition number in the matrix norm `p`, by default the spectral one. A singular matrix gives infinity."""
-    x = _inexact(x)
+    x = inexact(x)
     if 0 in matrices(x.type, "cond").shape[-2:]:
         raise LinAlgError(f"an empty matrix has no condition number, and cond got {x.type}")
     if p in (None, 2, -2):
