@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from autodiff.arrays.writing import write
 from tape import ops
 from tape.ops import (
     abs,
@@ -212,9 +213,10 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
             result = ops.where(where, ops.asarray(default if fill is None else fill, x.dtype), result)
     else:
         result = ops.copy(x)
-    if not copy:
-        x[...] = result
-    return result
+    if copy:
+        return result
+    write(x, ..., result)
+    return x
 
 
 def isposinf(x: Any, /) -> Tensor:

@@ -67,8 +67,8 @@ def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> M
 
 _SAME_AS_FUNCTION = (
     "all", "any", "argmax", "argmin", "argpartition", "argsort", "astype", "choose", "clip", "conj", "conjugate",
-    "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "ptp", "put", "ravel", "repeat",
-    "round", "searchsorted", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
+    "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "put", "ravel", "repeat", "round",
+    "searchsorted", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 )  # fmt: skip
 _OWN = (reshape, transpose, compress, copy, fill, sort, partition, to_device, __array_namespace__)
 _ATTRIBUTES: dict[str, Any] = {

@@ -10,7 +10,7 @@ import numpy as np
 
 import autodiff
 from autodiff.arrays.writing import write_result
-from autodiff.dispatch.refusals import INTO_NDARRAY, followed, no_counterpart, on_values, refusal
+from autodiff.dispatch.refusals import INTO_NDARRAY, followed, no_counterpart, on_values, refusal, write_on_values
 from tape import ops
 from tape.log import thread
 from tape.tensor import Tensor
@@ -27,12 +27,8 @@ _LIKE = {
 }  # fmt: skip
 _ORDER_IS_LAYOUT = {*_LIKE, np.copy, np.einsum, np.empty_like, np.full_like, np.ones_like, np.zeros_like}
 _HINTS = {"overwrite_input", "subok", "writeable", "kind"}  # these only allow NumPy something, or pick an algorithm
-_SYNONYMS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
+_SYNONYMS = {"a_min": "min", "a_max": "max"}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-
-
-class _Unsupported(Exception):
-    """Our function has no parameter for an argument."""
 
 
 def _parameters(function: Function | None) -> dict[str, Parameter]:
@@ -79,8 +75,10 @@ class _Route:
             leading.append(named.pop(self.places[len(leading)]))
         return leading, named
 
-    def translated(self, named: dict[str, Any]) -> dict[str, Any]:
-        """The keywords for our function."""
+    def translated(self, named: dict[str, Any]) -> tuple[dict[str, Any], str]:
+        """The keywords for our function, and the reason, if there is one, why it cannot take the call."""
+        if self.ours is None:
+            return {}, no_counterpart(self.name)
         keywords = {}
         for key, value in named.items():
             default = self.theirs[key].default if key in self.theirs else Parameter.empty
@@ -89,8 +87,8 @@ class _Route:
             if (own := _SYNONYMS.get(key, key)) in self.keywords or self.any_keyword:
                 keywords[own] = value
             elif key not in self.ignored:
-                raise _Unsupported(f"{self.our_name} takes no argument `{key}`.")
-        return keywords
+                return {}, f"{self.our_name} takes no argument `{key}`."
+        return keywords, ""
 
 
 _route = functools.cache(_Route)
@@ -101,10 +99,8 @@ def array_function(self: Tensor, function: Function, types: Any, args: tuple[Any
     route = _route(function)
     leading, named = route.named(args, kwargs)
     out = named.pop("out", None)
-    if function is np.nan_to_num and not named.pop("copy", leading[1] if len(leading) > 1 else True):
-        out, leading = leading[0], leading[:1] + [True] * (len(leading) > 1) + leading[2:]
-    target = leading[0] if function in _WRITE_TO_FIRST else out
-    watched = followed((args, tuple(kwargs.values())))
+    target = leading[0] if _writes_to_first(function, args, kwargs) else out
+    watched = followed(*args, *kwargs.values())
     if watched and isinstance(target, np.ndarray) and target.dtype.kind not in "biu":
         raise refusal(route.name, INTO_NDARRAY)
 
@@ -112,26 +108,23 @@ def array_function(self: Tensor, function: Function, types: Any, args: tuple[Any
         wanted = isinstance(target, Tensor)
     else:
         wanted = watched or thread.log.tracing or function in _LIKE or function in _READ_ONLY_TYPES
-    try:
-        keywords = route.translated(named) if wanted and route.ours else None
-        why = no_counterpart(route.name)
-    except _Unsupported as error:
-        keywords, why = None, str(error)
-    if keywords is not None:
+    if not wanted:
+        return on_values(function, args, kwargs, route.name, INTO_NDARRAY)
+
+    keywords, obstacle = route.translated(named)
+    if not obstacle:
         result = route.ours(*leading, **keywords)
-    elif isinstance(target, Tensor):
-        if watched:
-            raise refusal(route.name, why)
-        changed = target.numpy()
-        args, kwargs = (
-            tuple(changed if x is target else x for x in args),
-            {key: changed if x is target else x for key, x in kwargs.items()},
-        )
-        on_values(function, args, kwargs, route.name, why)
-        write_result(target, changed)
-        return out
+    elif target is None:
+        result = on_values(function, args, kwargs, route.name, obstacle)
     else:
-        result = on_values(function, args, kwargs, route.name, why)
+        write_on_values(target, function, args, kwargs, route.name, obstacle)
+        return out
     if function in _LIKE:
         return ops.asarray(result, device=self.device)
-    return write_result(out, result) if isinstance(out, Tensor) else result
+    return result if out is None else write_result(out, result)
+
+
+def _writes_to_first(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if function is np.nan_to_num:
+        return not (args[1] if len(args) > 1 else kwargs.get("copy", True))
+    return function in _WRITE_TO_FIRST
