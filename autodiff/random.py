@@ -101,13 +101,13 @@ class Generator:
         """Uniform floats from 0 up to, and not including, 1."""
         shape, dtype = _prepared(size, dtype)
         digits = ml_dtypes.finfo(dtype).nmant + 1
-        return ops.cast(self.state.draw(shape) >> 64 - digits, dtype) * 2.0**-digits
+        return ops.cast(self.state.draw(shape) >> (64 - digits), dtype) * 2.0**-digits
 
     def _inside(self, shape: Shape, dtype: np.dtype) -> Tensor:
         """Uniform floats that are neither 0 nor 1, in at least float32."""
         dtype = float32 if dtype in HALVES else dtype
         digits = np.finfo(dtype).nmant + 1
-        return ops.cast(self.state.draw(shape) >> 64 - digits | 1, dtype) * 2.0**-digits
+        return ops.cast((self.state.draw(shape) >> (64 - digits)) | 1, dtype) * 2.0**-digits
 
     def _scaled(self, quantile: Callable[[Tensor], Tensor], loc: Any, scale: Any, size: Any, dtype: Any) -> Tensor:
         check(scale, lambda scale: scale >= 0, "scale cannot be negative")
@@ -207,7 +207,8 @@ class Generator:
         bounds = [x if type(x) is int else as_tensor(x) for x in ((0, low) if high is None else (low, high))]
         shape = _shape(size, *bounds)
         low, high = bounds
-        _check_range(low, high, endpoint, dtype if math.prod(shape) != 0 else None)
+        if math.prod(shape) != 0:
+            _check_range(low, high, endpoint, dtype)
         if type(low) is type(high) is int and 0 < high - low + endpoint <= 1 << 24:  # the bias is under 1e-12
             offsets = self.state.draw(shape) % (high - low + endpoint)
             return ops.cast(offsets + low % 2**64, dtype)
@@ -226,23 +227,27 @@ class Generator:
         a, shape = _population(a), _shape(size)
         axis = normalize_axis_index(axis, a.ndim)
         count, wanted = a.shape[axis], math.prod(shape)
-        if wanted > (count if not replace or count == 0 else wanted):
+        if wanted > count and (count == 0 or not replace):
             raise ValueError(f"cannot choose {wanted} from {count}{'' if replace else ' without replacement'}")
-        if p is None:
-            indices = self.integers(count, size=shape) if replace else self._order((count,), 0)[:wanted]
-            return ops.gather(a, [ops.reshaped(indices, shape)], axis)
-        p = as_tensor(p)
+        if p is not None:
+            indices = self._weighted(as_tensor(p), count, shape, replace)
+        elif replace:
+            indices = self.integers(count, size=shape)
+        else:
+            indices = self._order((count,), 0)[:wanted]
+        return ops.gather(a, [ops.reshaped(indices, shape)], axis)
+
+    def _weighted(self, p: Tensor, count: int, shape: Shape, replace: bool) -> Tensor:
         if p.shape != (count,):
             raise ValueError(f"p must have one probability for each of {count} elements, and is {p.type}")
         slack = math.sqrt(ml_dtypes.finfo(real_floating(p.type)).eps)
         check(p, lambda p: (p >= 0) & (abs(p.sum(dtype=float64) - 1) <= slack), "p must be a distribution")
         if replace:
             totals = ops.cumsum(p, dtype=float64)
-            indices = ops.searchsorted(totals[:-1], self.random(shape) * totals[-1], side="right")
-        else:
-            check(p, lambda p: np.count_nonzero(p) >= wanted, f"p needs at least {wanted} nonzero entries")
-            indices = ops.argsort(self.standard_exponential(count) / ops.abs(p))[:wanted]  # a race of alarm clocks
-        return ops.gather(a, [ops.reshaped(indices, shape)], axis)
+            return ops.searchsorted(totals[:-1], self.random(shape) * totals[-1], side="right")
+        wanted = math.prod(shape)
+        check(p, lambda p: np.count_nonzero(p) >= wanted, f"p needs at least {wanted} nonzero entries")
+        return ops.argsort(self.standard_exponential(count) / ops.abs(p))[:wanted]  # a race of alarm clocks
 
     def _order(self, shape: Shape, axis: int) -> Tensor:
         return ops.argsort(self.state.draw(shape), axis)
@@ -278,10 +283,10 @@ def _population(x: Any) -> Tensor:
     return x
 
 
-def _check_range(low: Any, high: Any, endpoint: bool, dtype: np.dtype | None) -> None:
+def _check_range(low: Any, high: Any, endpoint: bool, dtype: np.dtype) -> None:
     """Raise for an empty range, or one that the dtype cannot hold. Bounds that are not computed yet pass."""
     low, high = (x if type(x) is int else on_host(x) for x in (low, high))
-    if dtype is None or low is None or high is None:
+    if low is None or high is None:
         return
     low, last = np.asarray(low).astype(object), np.asarray(high).astype(object) - (not endpoint)
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -1,6 +1,7 @@
 """Special functions of real numbers, with the names and signatures of `scipy.special`."""
 
 import numbers
+from collections.abc import Callable
 from math import factorial, inf, log, pi, sqrt
 from typing import Any
 
@@ -45,7 +46,7 @@ from tape.ops import (
     yv,
 )  # fmt: skip
 from tape.ops.arithmetic import promoted
-from tape.ops.kinds import dividing
+from tape.ops.kinds import dividing, named
 from tape.ops.nn import real_floating
 from tape.tensor import Tensor
 from tape.types import Axes, float64
@@ -189,24 +190,14 @@ def multigammaln(a: Any, d: int) -> Tensor:
     return total + ops.where(a > (d - 1) / 2, ops.constant(d * (d - 1) / 4 * log(pi), a.dtype), float("nan"))
 
 
-def j0(x: Any, /) -> Tensor:
-    """The Bessel function of the first kind and order 0."""
-    return jv(0, x)
+def _of_order(order: int, bessel: Callable[[Any, Any], Tensor], name: str) -> Callable[[Any], Tensor]:
+    return named(lambda x, /: bessel(order, x), name, f"The Bessel function `{bessel.__name__}({order}, x)`.")
 
 
-def j1(x: Any, /) -> Tensor:
-    """The Bessel function of the first kind and order 1."""
-    return jv(1, x)
-
-
-def y0(x: Any, /) -> Tensor:
-    """The Bessel function of the second kind and order 0."""
-    return yv(0, x)
-
-
-def y1(x: Any, /) -> Tensor:
-    """The Bessel function of the second kind and order 1."""
-    return yv(1, x)
+j0, j1 = _of_order(0, jv, "j0"), _of_order(1, jv, "j1")
+y0, y1 = _of_order(0, yv, "y0"), _of_order(1, yv, "y1")
+k0, k1 = _of_order(0, kv, "k0"), _of_order(1, kv, "k1")
+k0e, k1e = _of_order(0, kve, "k0e"), _of_order(1, kve, "k1e")
 
 
 def yn(n: Any, x: Any, /) -> Tensor:
@@ -215,30 +206,10 @@ def yn(n: Any, x: Any, /) -> Tensor:
     return yv(ops.trunc(ops.stop_gradient(n)), x)
 
 
-def k0(x: Any, /) -> Tensor:
-    """The modified Bessel function of the second kind and order 0."""
-    return kv(0, x)
-
-
-def k1(x: Any, /) -> Tensor:
-    """The modified Bessel function of the second kind and order 1."""
-    return kv(1, x)
-
-
 def kn(n: Any, x: Any, /) -> Tensor:
     """The modified Bessel function of the second kind and the whole order `n`."""
     n, x = _floats(n, x)
     return kv(ops.trunc(ops.stop_gradient(n)), x)
-
-
-def k0e(x: Any, /) -> Tensor:
-    """`k0(x) * exp(x)`."""
-    return kve(0, x)
-
-
-def k1e(x: Any, /) -> Tensor:
-    """`k1(x) * exp(x)`."""
-    return kve(1, x)
 
 
 jn, psi = jv, digamma
