@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from autodiff import linalg
+from autodiff.arrays.writing import write
 from autodiff.parameters import check
 from tape import ops
 from tape.errors import TraceError
@@ -269,7 +270,7 @@ class Generator:
     def shuffle(self, x: Any, axis: int = 0) -> None:
         """Put a Tensor, a NumPy array or a list in a random order, in place."""
         if isinstance(x, Tensor):
-            x[...] = self.permutation(x, normalize_axis_index(axis, x.ndim))
+            write(x, ..., self.permutation(x, normalize_axis_index(axis, x.ndim)))
         elif isinstance(x, np.ndarray):
             x[...] = x.take(self._order((x.shape[normalize_axis_index(axis, x.ndim)],), 0).numpy(), axis)
         else:

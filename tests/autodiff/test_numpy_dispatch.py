@@ -153,6 +153,9 @@ def test_a_write_into_a_nameless_slice_raises():
         lambda: np.add.at(x.reshape(9), [0], 1),
         lambda: x[0].sort(),
         lambda: x.T.fill(0),
+        lambda: ad.nan_to_num(x[0], copy=False),
+        lambda: np.nan_to_num(x[0], copy=False),
+        lambda: ad.random.default_rng(0).shuffle(x[:2]),
     ):
         with pytest.raises(ValueError, match="would be lost"):
             write()
