@@ -105,8 +105,9 @@ def _periodic(x: Tensor, axis: int, places: Tensor, mode: str, reflect_type: Any
     # Each mirror image is also turned upside down about its edge, so every period climbs by the same amount.
     first, last = (ops.slice_along(x, axis, start, 1) for start in (0, size - 1))
     spread = (places.size, *[1] * (x.ndim - 1 - axis))
-    turns = ops.cast(ops.reshaped(places // period, spread), x.dtype)
+    turns = ops.reshaped(places // period, spread)
     inverted = ops.where(turns < 0, 2 * first - values, 2 * last - values)
     mirrored = ops.reshaped(mirrored, spread)
     turns = turns + (mirrored & (turns < 0))
-    return ops.where(mirrored, inverted, values) + ops.where(turns == 0, 0, 2 * turns * (last - first))
+    climb = ops.where(turns == 0, 0, ops.cast(2 * turns, x.dtype) * (last - first))
+    return ops.where(mirrored, inverted, values) + climb

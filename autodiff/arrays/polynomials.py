@@ -21,16 +21,19 @@ def polyval(p: Any, /, x: Any) -> Tensor:
     return result
 
 
+def _aligned(p: Any, q: Any) -> list[Tensor]:
+    p, q = atleast_1d(p, q)
+    return [ops.pad(x, [(max(p.size, q.size) - x.size, 0)]) for x in (p, q)]
+
+
 def polyadd(p: Any, q: Any, /) -> Tensor:
     """The coefficients of the sum of two polynomials."""
-    p, q = atleast_1d(p, q)
-    length = max(p.size, q.size)
-    return ops.pad(p, [(length - p.size, 0)]) + ops.pad(q, [(length - q.size, 0)])
+    return ops.add(*_aligned(p, q))
 
 
 def polysub(p: Any, q: Any, /) -> Tensor:
     """The coefficients of the difference of two polynomials."""
-    return polyadd(p, -as_tensor(q))
+    return ops.subtract(*_aligned(p, q))
 
 
 def polymul(p: Any, q: Any, /) -> Tensor:

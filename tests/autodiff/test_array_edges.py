@@ -104,6 +104,13 @@ def test_integers_and_booleans_keep_numpys_dtypes():
             np.testing.assert_allclose(call(ad, x).numpy(), call(np, x), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint64", "float32", "complex64"])
+def test_differences_hold_in_dtypes_with_no_sign_or_no_order(dtype):
+    x = np.array([3, 1, 20], dtype)
+    for call in lambda m: m.polysub([1.0, 2.0], x), lambda m: m.pad(x, (5, 6), "reflect", reflect_type="odd"):
+        np.testing.assert_array_equal(call(ad).numpy(), call(np), strict=True)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
