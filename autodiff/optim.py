@@ -2,13 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from autodiff.parameters import check
 from autodiff.trees import flatten_any
+from backends.cancellation import scopes
 from gradients.reverse import paused
 from tape import ops
 from tape.log import thread
@@ -40,6 +43,18 @@ def _groups(variables: Sequence[Variable]) -> list[slice]:
             starts, size = [*starts, index], 0
         size += x.type.nbytes
     return list(map(slice, starts, [*starts[1:], len(variables)]))
+
+
+@contextmanager
+def _uncancellable() -> Iterator[None]:
+    """Recording a large update can bring on a cut, which a cancelled token would stop again."""
+    own = [scope for scope in scopes.copy() if scope.thread == threading.get_ident()]
+    try:
+        for scope in own:
+            scopes.remove(scope)
+        yield
+    finally:
+        scopes.extend(own)
 
 
 class Optimizer:
@@ -98,18 +113,29 @@ class Optimizer:
         with paused(*thread.log.listeners):
             gradients = self._checked(gradients)
             steps = Tensor(self.steps._value) if not thread.log.tracing else ops.copy(self.steps)
-            for group in self._groups:
-                changing = [*self._leaves[group], *[slot for own in self.slots[group] for slot in own]]
+            updates: dict[int, Sequence[Tensor]] = {}
+            try:
+                self._update(steps, gradients, updates, wait=len(self._groups) > 1 and not thread.log.tracing)
+            except BaseException:
+                if updates:  # the old values may be gone, so the step is finished and not undone
+                    with _uncancellable():
+                        self._update(steps, gradients, updates, wait=False)
+                raise
+
+    def _update(self, steps: Tensor, gradients: list[Tensor], updates: dict[int, Sequence[Tensor]], wait: bool) -> None:
+        """Give each group its new values. They are noted in `updates`, so that a second call repeats nothing."""
+        for group in self._groups:
+            changing = [*self._leaves[group], *[slot for own in self.slots[group] for slot in own]]
+            if group.start not in updates:
                 arguments = [steps, *self._settings, *changing, *gradients[group]]
                 key = (group.stop - group.start, *[x._value.type for x in arguments])
                 if key not in self._graphs:  # traced once, the update of a whole group is recorded as one node
                     self._graphs[key] = graph_of(functools.partial(self._updated, group), key[1:])
-                count, *updated = call(self._graphs[key], arguments)
-                for x, new in zip(changing, updated, strict=True):
-                    x._rebind(new)
-                if len(self._groups) > 1 and not thread.log.tracing:
-                    changing[0].block_until_ready()
-            self.steps._rebind(count)
+                updates[group.start] = call(self._graphs[key], arguments)
+            for x, new in zip([self.steps, *changing], updates[group.start], strict=True):
+                x._rebind(new)
+            if wait:
+                changing[0].block_until_ready()
 
     def _checked(self, gradients: Any) -> list[Tensor]:
         leaves, structure = flatten_any(gradients)

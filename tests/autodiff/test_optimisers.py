@@ -118,6 +118,17 @@ def test_a_model_updated_in_groups_takes_the_same_steps(monkeypatch):
     assert train() == whole
 
 
+def test_a_cancelled_step_of_a_large_model_reaches_every_variable():
+    variables = [ad.Variable(np.zeros(ad.optim.GROUP_BYTES // 8)) for _ in range(4)]
+    optimiser, token = ad.optim.SGD(variables, 1.0), ad.CancellationToken()
+    gradients = [ad.ones_like(variables[0])] * 4
+    token.cancel()
+    with ad.execution("numpy"):
+        with pytest.raises(ad.Cancelled), ad.cancellable(token):
+            optimiser.step(gradients)
+        assert [x[-1].item() for x in variables] == [-optimiser.steps.item()] * 4
+
+
 def test_a_variable_given_as_the_learning_rate_is_followed():
     w, rate = ad.Variable(0.0), ad.Variable(1.0, trainable=False)
     optimiser = ad.optim.SGD([w], rate)

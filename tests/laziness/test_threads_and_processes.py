@@ -127,6 +127,26 @@ def interrupted(function, moment):
     return False
 
 
+@pytest.mark.parametrize("group_bytes", [8, 1 << 20])
+def test_ctrl_c_at_any_moment_of_an_optimiser_step_changes_everything_or_nothing(monkeypatch, group_bytes):
+    monkeypatch.setattr(ad.optim, "GROUP_BYTES", group_bytes)
+    variables = [ad.Variable(0.0), ad.Variable(0.0)]
+    optimiser = ad.optim.SGD(variables, 1.0, momentum=1.0)
+
+    def trial(moment):
+        happened = interrupted(lambda: optimiser.step([1.0, 1.0]), moment)
+        steps = optimiser.steps.item()
+        assert [velocity.item() for (velocity,) in optimiser.slots] == [steps] * 2, moment
+        assert [x.item() for x in variables] == [-steps * (steps + 1) / 2] * 2, moment
+        return happened
+
+    with ad.execution("numpy"):
+        for _ in range(3):
+            on_another_thread(trial, -1)
+        moments = itertools.takewhile(lambda moment: on_another_thread(trial, moment), itertools.count())
+        assert len(list(moments)) > 50
+
+
 def test_ctrl_c_at_any_moment_of_a_cut_loses_nothing_and_repeats_nothing():
     def trial(moment):
         x = (ad.asarray(np.ones(5000)) * 2).block_until_ready()
