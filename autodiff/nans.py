@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from backends.numpy import QUIET, Plan
+from autodiff.single_ops import computed
+from backends.numpy import QUIET
 from tape.errors import Failure, GradientError, user_line
-from tape.graph import Graph
 from tape.log import Log, Value, thread
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import CUSTOM_GRADIENT
 from tape.recorder import intercepting
-from tape.schema import Signature, input_node, signature
+from tape.schema import Signature, signature
 from tape.tensor import Tensor
 from tape.types import OPAQUE, float64, type_of
 
@@ -91,8 +91,7 @@ class _Detector:
             moved = [not v.type.inexact or (op.schema is WHERE and i == 0) for i, v in enumerate(values)]
             operands = [_data(v) if stays else b for v, b, stays in zip(values, blames, moved, strict=True)]
             types = tuple(type_of(x.shape, x.dtype) for x in operands)  # type: ignore[union-attr]
-            nodes = [*map(input_node, types), (signature(op.schema, types, **op.attrs), *range(len(types)))]
-            return np.asarray(Plan(Graph(nodes, len(types), [len(types)]))(operands)[0], float64)
+            return np.asarray(computed(signature(op.schema, types, **op.attrs), *operands), float64)
         if op.schema.kind == "elementwise" or ("count" in op.attrs and op.items):
             return np.minimum.reduce(np.broadcast_arrays(*blames, np.full(made.shape, NOBODY)))
         if op.schema.kind == "reduction":

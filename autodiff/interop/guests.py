@@ -1,20 +1,16 @@
-"""One call of our function inside another library, and the derivatives that the library may ask for later."""
+"""One call of our function inside another library."""
 
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
+from autodiff.flat import spread
 from autodiff.trees import Structure, flatten, flatten_any
-from autodiff.vectorising import vmap
-from gradients.forward import push_forward
-from gradients.reverse import pull_back
 from gradients.transcript import transcribe
 from tape import ops
 from tape.graph import Graph
 from tape.recorder import call
 from tape.tensor import Tensor
-
-Flat = Callable[..., Sequence[Tensor]]
 
 
 class Guest:
@@ -43,34 +39,6 @@ class Guest:
         return results
 
     def _first(self, *inputs: Tensor) -> list[Tensor]:
-        args, kwargs = self.structure.unflatten(
-            [other if x is None else x for x, other in zip(spread(inputs, self.flags), self.others, strict=True)]
-        )
+        args, kwargs = self.structure.unflatten(spread(inputs, self.flags, self.others))
         results, self.result = flatten(self.f(*args, **kwargs), "the function's result")
         return [ops.cast(x, x.dtype) for x in results]
-
-
-def spread(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
-    """The items in the flagged places, and None in the others."""
-    rest = iter(items)
-    return [next(rest) if flag else None for flag in flags]
-
-
-def pulled(function: Flat, needs: Sequence[bool], arrived: Sequence[bool]) -> Flat:
-    """From the inputs and then the cotangents that arrived, to the gradients that are needed."""
-
-    def backward(*given: Tensor) -> list[Any]:
-        gradients = pull_back(function, given[: len(needs)], needs, spread(given[len(needs) :], arrived))
-        return list(compress(gradients, needs))
-
-    return backward
-
-
-def pushed(function: Flat, present: Sequence[bool]) -> Flat:
-    """From the inputs and then the tangents that are present, to a tangent for every result."""
-    return lambda *given: push_forward(function, given[: len(present)], spread(given[len(present) :], present))[1]
-
-
-def mapped(function: Flat, axes: Sequence[int | None]) -> Flat:
-    """The function for a batch, which is the first axis of each result."""
-    return vmap(lambda *given: list(function(*given)), tuple(axes))

@@ -16,11 +16,13 @@ import numpy as np
 from jax.interpreters import ad, batching, mlir
 
 from autodiff.calls import wraps
-from autodiff.interop.guests import Flat, Guest, mapped, pulled, pushed, spread
+from autodiff.flat import mapped, pulled, pushed, spread
+from autodiff.interop.guests import Guest
 from backends.devices import runtime
 from backends.lowering import lower, pinned_settings, with_flag
 from backends.optimiser import optimised
 from backends.rewrites import simplified
+from gradients.jacobians import Function
 from tape import ops
 from tape.errors import TraceError
 from tape.log import separate_log
@@ -33,9 +35,9 @@ from tape.types import KINDS, as_dtype, type_of
 class _Call:
     """The primitive's parameter."""
 
-    function: Flat
+    function: Function
     outputs: Sequence[Any]  # JAX's abstract values
-    tangent_of: tuple[Flat, Sequence[bool]] | None = None  # the primal function, and which inputs have tangents
+    tangent_of: tuple[Function, Sequence[bool]] | None = None  # the primal function, and which inputs have tangents
 
     def __call__(self, *arrays: Any) -> list[Any]:
         return _primitive().bind(*arrays, call=self) if self.outputs else []

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from autodiff.calls import wraps
+from autodiff.flat import spread
 from autodiff.guards import Guards
-from autodiff.interop.guests import spread
 from autodiff.trees import flatten_any
 from backends.devices import runtime
 from tape import ops
@@ -110,8 +110,7 @@ def _traced(
         raise TraceError("a function from ad.from_jax needs every size. Give them all in the TensorSpec.")
 
     def flat(*arrays: Any) -> list[Any]:
-        given = [leaf if x is None else _like(leaf, x) for leaf, x in zip(leaves, spread(arrays, flags), strict=True)]
-        args, kwargs = structure.unflatten(given)
+        args, kwargs = structure.unflatten(spread(map(_like, compress(leaves, flags), arrays), flags, leaves))
         results, nesting = flatten_any(f(*args, **kwargs))
         nestings.append(nesting)
         return list(map(_as_data, results))
@@ -164,12 +163,7 @@ class _Function(Foreign):
 
     def _part(self, inputs: Sequence[Any], varying: Sequence[bool], kept: Sequence[bool]) -> Callable[..., list[Any]]:
         """Some of the results as a function of some of the inputs."""
-
-        def part(*given: Any) -> list[Any]:
-            arrays = [x if new is None else new for x, new in zip(inputs, spread(given, varying), strict=True)]
-            return list(compress(self.run(*arrays), kept))
-
-        return part
+        return lambda *given: list(compress(self.run(*spread(given, varying, inputs)), kept))
 
     def pull(self, inputs: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any]) -> list[Any]:
         count, arrived = len(inputs), [grad is not None for grad in grads]
@@ -178,10 +172,9 @@ class _Function(Foreign):
             _, pullback = jax.vjp(self._part(arrays[:count], needs, arrived), *compress(arrays, needs))
             return list(map(jnp.conj, pullback(list(map(jnp.conj, arrays[count:])))))  # JAX's convention is conjugate
 
+        specs = [*self.specs, *compress(self.results, arrived)]
         try:
-            function = self._derive(
-                ("pull", *needs, *arrived), backward, [*self.specs, *compress(self.results, arrived)]
-            )
+            function = self._derive(("pull", *needs, *arrived), backward, specs)
         except Exception as error:
             raise GradientError(f"JAX cannot differentiate {self.name} in reverse mode: {error}") from error
         return spread(function(*inputs, *compress(grads, arrived)), needs)
@@ -191,9 +184,8 @@ class _Function(Foreign):
         inexact = [type_.inexact for type_ in self.outputs]
 
         def forward(*arrays: Any) -> list[Any]:
-            return jax.jvp(
-                self._part(arrays[:count], present, inexact), [*compress(arrays, present)], [*arrays[count:]]
-            )[1]
+            part = self._part(arrays[:count], present, inexact)
+            return jax.jvp(part, [*compress(arrays, present)], [*arrays[count:]])[1]
 
         def transposed(*arrays: Any) -> list[Any]:
             results, pullback = jax.vjp(self._part(arrays[:count], present, inexact), *compress(arrays, present))

@@ -8,7 +8,9 @@ from typing import Any
 
 from autodiff.arrays.dlpack import from_dlpack
 from autodiff.calls import wraps
-from autodiff.interop.guests import Flat, Guest, mapped, pulled, pushed, spread
+from autodiff.flat import mapped, pulled, pushed, spread
+from autodiff.interop.guests import Guest
+from gradients.jacobians import Function
 from tape import ops
 from tape.types import HOST
 
@@ -39,7 +41,7 @@ def _function(torch: Any) -> Any:
 
     class Autodiff(torch.autograd.Function):
         @staticmethod
-        def forward(function: Flat, *inputs: Any) -> tuple[Any, ...]:
+        def forward(function: Function, *inputs: Any) -> tuple[Any, ...]:
             given = [from_dlpack(x.detach().resolve_conj().resolve_neg().cpu()) for x in inputs]
             results = [ops.move(ops.stop_gradient(y), HOST) for y in function(*given)]
             device = next((x.device for x in inputs if x.device.type != "cpu"), "cpu")
@@ -66,7 +68,7 @@ def _function(torch: Any) -> Any:
             return tuple(t if flag else None for t, flag in zip(results, ctx.inexact, strict=True))
 
         @staticmethod
-        def vmap(info: Any, axes: tuple[int | None, ...], function: Flat, *inputs: Any) -> tuple[Any, Any]:
+        def vmap(info: Any, axes: tuple[int | None, ...], function: Function, *inputs: Any) -> tuple[Any, Any]:
             results = Autodiff.apply(mapped(function, axes[1:]), *inputs)
             return results, (0,) * len(results)
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from autodiff.flat import spread
+from autodiff.single_ops import computed
 from autodiff.structured.dependence import Sets, linked, merged, numbered, on_one_table, require_room, scattered, union
-from autodiff.structured.nodes import computed
 from backends.numpy import Plan
 from backends.rewrites import simplified
 from gradients.reverse import pull_back
@@ -36,19 +38,13 @@ def through(signature: Signature, given: Given, look: Look) -> list[Sets | None]
     if schema.kind == "elementwise":
         return [union(given, shape)] * len(signature.outputs)
     if schema.kind == "reduction":
-        result = merged(given[0], signature.attrs["axes"])
-        return [result.with_ids(result.ids.reshape(shape))]
+        return [merged(given[0], signature.attrs["axes"]).reshaped(shape)]
     if schema.kind == "movement" and (moved := _moved(signature, given, look)) is not None:
         return [moved]
     if schema.name in _COUPLINGS:
         return [union(_COUPLINGS[schema.name](signature, *given), shape)]
-    whole = [_whole(sets) for sets in given if sets is not None]
+    whole = [merged(sets, range(sets.ids.ndim)).reshaped(()) for sets in given if sets is not None]
     return [union(whole, type_.shape) for type_ in signature.outputs]
-
-
-def _whole(sets: Sets) -> Sets:
-    result = merged(sets, range(sets.ids.ndim))
-    return result.with_ids(result.ids.reshape(()))
 
 
 def _selected(mask: np.ndarray, sides: Given, shape: tuple[int, ...]) -> Sets | None:
@@ -68,7 +64,11 @@ def _moved(signature: Signature, given: Given, look: Look) -> Sets | None:
         return None
     if all(index is not None for index in indices):
         return _move(signature, given[:count], indices)
-    # An index that the unknowns decide may point anywhere along its axis.
+    return _moved_anywhere(signature, given[:count], indices)
+
+
+def _moved_anywhere(signature: Signature, given: Given, indices: Sequence[Any]) -> Sets | None:
+    """An index that is None is decided by the unknowns, so it may point anywhere along its axis."""
     if signature.schema in (GATHER, SCATTER):
         indexed: Sequence[int] = range(signature.attrs["axis"], signature.attrs["axis"] + len(indices))
     elif signature.schema in (SLICE, SLICE_UPDATE):
@@ -78,9 +78,9 @@ def _moved(signature: Signature, given: Given, look: Look) -> Sets | None:
         return None
     axes = [axis for axis, index in zip(indexed, indices, strict=True) if index is None]
     shape = signature.inputs[0].shape
-    pairs = zip(indices, signature.inputs[count:], strict=True)
+    pairs = zip(indices, signature.inputs[len(given) :], strict=True)
     indices = [np.zeros(type_.shape, type_.dtype) if index is None else index for index, type_ in pairs]
-    if count == 1:
+    if len(given) == 1:
         return _move(signature, [merged(given[0], axes).broadcast(shape)], indices)
     adding = signature_of(signature.schema, signature.inputs, **signature.attrs | {"add": True})
     written = given[1] and _move(adding, [None, given[1]], indices)
@@ -99,10 +99,10 @@ def _move(signature: Signature, data: Given, indices: Sequence[Any]) -> Sets | N
         whole = [np.broadcast_to(x, type_.shape) for x, type_ in zip(arrays, signature.inputs, strict=False)]
         return computed(on_ids, *whole, *indices)
 
-    if np.max(run([np.int64(sets is not None) for sets in data]), initial=0) <= 1:
-        parts = on_one_table([sets for sets in data if sets is not None])
-        rest = iter(parts)
-        return parts[0].with_ids(run([np.int64(0) if sets is None else next(rest).ids for sets in data]))
+    depends = [sets is not None for sets in data]
+    if np.max(run(list(map(np.int64, depends))), initial=0) <= 1:
+        parts = on_one_table(list(compress(data, depends)))
+        return parts[0].with_ids(run(spread([part.ids for part in parts], depends, [np.int64(0)] * len(data))))
     # The op adds elements together. Its transpose only copies, and so tells each of them where it goes.
     transpose = _transpose(_retyped(signature, len(data), float64), len(data))
     targets = transpose([numbered(shape, 1).astype(float64), *indices])
@@ -163,7 +163,7 @@ def _running(signature: Signature, *given: Sets | None) -> Given:
 
 def _bias_add(signature: Signature, x: Sets | None, bias: Sets | None) -> Given:
     after = signature.type.ndim - signature.attrs["channel_axis"] - 1
-    return [x, bias and bias.with_ids(bias.ids.reshape(bias.ids.shape + (1,) * after))]
+    return [x, bias and bias.reshaped(bias.ids.shape + (1,) * after)]
 
 
 def _sliding_dots(signature: Signature, long: Sets | None, short: Sets | None) -> Given:
@@ -179,12 +179,12 @@ def _conv(signature: Signature, x: Sets | None, w: Sets | None) -> Given:
     attrs, (image, kernel), shape = signature.attrs, signature.inputs, signature.type.shape
     if x is not None:
         channels = (*image.shape[:-1], attrs["groups"], kernel.shape[-2])
-        x = merged(x.with_ids(x.ids.reshape(channels)), [image.ndim])
+        x = merged(x.reshaped(channels), [image.ndim])
         geometry = zip(*[attrs[name] for name in ("spread", "padding", "dilation", "stride")], strict=True)
-        for axis, (spread, (before, _), dilation, stride) in enumerate(geometry, 1):
+        for axis, (spacing, (before, _), dilation, stride) in enumerate(geometry, 1):
             reach = np.arange(shape[axis])[:, None] * stride + np.arange(kernel.shape[axis - 1]) * dilation - before
-            inside = (reach >= 0) & (reach % spread == 0) & (reach // spread < image.shape[axis])
-            entries = inside[inside], (np.nonzero(inside)[0], reach[inside] // spread)
+            inside = (reach >= 0) & (reach % spacing == 0) & (reach // spacing < image.shape[axis])
+            entries = inside[inside], (np.nonzero(inside)[0], reach[inside] // spacing)
             x = linked(x, axis, sparse.csr_array(entries, (shape[axis], image.shape[axis])))
         x = x.with_ids(np.repeat(x.ids[..., 0], shape[-1] // attrs["groups"], -1))
     return [x, _contracted(w, range(kernel.ndim - 1))]

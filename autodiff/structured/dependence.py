@@ -50,6 +50,9 @@ class Sets(NamedTuple):
     def with_ids(self, ids: np.ndarray) -> "Sets":
         return Sets(np.asarray(ids), self.table)
 
+    def reshaped(self, shape: Shape) -> "Sets":
+        return Sets(self.ids.reshape(shape), self.table)
+
     def broadcast(self, shape: Shape) -> "Sets":
         return self if self.ids.shape == shape else Sets(np.broadcast_to(self.ids, shape), self.table)
 

@@ -14,7 +14,7 @@ from autodiff.calls import FlatCall, wraps
 from autodiff.control_flow import cond, while_loop
 from autodiff.trees import Structure, flatten, flatten_any, ravel, tree_map
 from gradients.forward import push_forward
-from gradients.jacobians import of_first
+from gradients.jacobians import Function, of_first
 from gradients.reverse import paused
 from gradients.transcript import transcribe
 from tape import ops
@@ -25,8 +25,6 @@ from tape.recorder import REPLAY, apply, unobserved
 from tape.tensor import Tensor
 from tape.tracing import trace
 from tape.types import real_dtype, type_of
-
-Function = Callable[..., Sequence[Tensor]]
 
 
 def fixed_point(f: Callable[[Any, Any], Any], x0: Any, params: Any, tol: float = 1e-10, max_steps: int = 1000) -> Any:

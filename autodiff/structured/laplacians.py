@@ -12,8 +12,9 @@ from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 from autodiff.calls import Argnums, FlatCall, wraps
+from autodiff.flat import spread
 from autodiff.jacobians import transcribed
-from autodiff.structured.nodes import as_graph
+from autodiff.single_ops import as_graph
 from autodiff.structured.series import expand
 from autodiff.trees import settled
 from gradients.transcript import staged
@@ -164,13 +165,11 @@ def _common_base(signature: Signature, jets: Sequence[_Jet | None]) -> _Rows | N
 
 def _for_each_row(function: Callable[[list[Any]], list[Any]], stacks: Sequence[Tensor | None]) -> list[Tensor | None]:
     """`map_flat`, where any argument or result may be None."""
-    produced: list[bool] = []
+    present, produced = [x is not None for x in stacks], list[bool]()
 
     def flat(*rows: Tensor) -> list[Tensor]:
-        rest = iter(rows)
-        results = function([None if x is None else next(rest) for x in stacks])
+        results = function(spread(rows, present))
         produced.extend(x is not None for x in results)
         return list(compress(results, produced))
 
-    results = iter(map_flat(flat, [x for x in stacks if x is not None], None, "ad.laplacian"))
-    return [next(results) if flag else None for flag in produced]
+    return spread(map_flat(flat, [x for x in stacks if x is not None], None, "ad.laplacian"), produced)

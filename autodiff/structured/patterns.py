@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from autodiff.single_ops import computed
 from autodiff.structured.couplings import through
 from autodiff.structured.dependence import Sets, TooDense, as_matrix, on_one_table, singletons, union
-from autodiff.structured.nodes import computed
 from tape.graph import Graph
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import COND, SCAN, WHILE

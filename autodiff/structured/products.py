@@ -46,7 +46,9 @@ class Problem(NamedTuple):
         every = [True] * len(point)
 
         def differentiated(*x: Tensor) -> Any:
-            return function(*x) if self.order == 1 else pull_back(function, x, every, [ops.filled(1, self.result)])
+            if self.order == 1:
+                return function(*x)
+            return pull_back(function, x, every, [ops.filled(1, self.graph.output_types[0])])
 
         def forward(*seeds: Tensor) -> list[Tensor]:
             _, graph, inputs = transcribe(differentiated, point)
@@ -56,10 +58,6 @@ class Problem(NamedTuple):
             return pull_back(differentiated, point, every, seeds)
 
         return forward if mode == "forward" else reverse
-
-    @property
-    def result(self) -> Type:
-        return self.graph.output_types[0]
 
     def modes(self) -> list[str]:
         """As for a dense Jacobian, complex results need forward mode and real results of complex inputs reverse."""

@@ -14,6 +14,7 @@ from itertools import compress
 from math import comb, factorial
 from typing import Any, NamedTuple
 
+from autodiff.flat import spread
 from autodiff.structured.series_loops import LOOPS, Series, filled
 from backends.rewrites import is_zeros, simplified
 from gradients.derivative import derivative_of
@@ -62,6 +63,9 @@ class _Term(NamedTuple):
         step = self.step
         return step.varies and (step.signature is None or step.signature.outputs[self.output].inexact)
 
+    def derivative(self, order: int) -> _Term:
+        return self._replace(shift=self.shift + order)
+
 
 def _leaf(series: Series) -> _Term:
     step = _Step(None, (), any(x is not None for x in series[1:]))
@@ -89,7 +93,7 @@ def _get_all(terms: Iterable[_Term | None], order: int) -> Work:
 
 
 def _get_series(term: _Term, orders: int) -> Work:
-    return (yield from _get_all([term._replace(shift=term.shift + k) for k in range(orders)], 0))
+    return (yield from _get_all(map(term.derivative, range(orders)), 0))
 
 
 class _Expansion:
@@ -151,9 +155,9 @@ class _Expansion:
             return [apply(AFTER, x) for x in results] if shared else results
         if signature.schema in LOOPS:
             return (yield from _through_loop(step, values, order))
-        varying = [term.varies for term in step.operands]
+        varying = {index for index, term in enumerate(step.operands) if term.varies}
         groups = _linear_groups(signature)
-        if group := next((group for group in groups if set(compress(range(len(values)), varying)) <= set(group)), None):
+        for group in filter(varying.issubset, groups):
             return _linear(signature, group, values, (yield from _get_all(step.operands, order)))
         if groups == [(0,), (1,)]:
             left = yield from _get_series(step.operands[0], order + 1)
@@ -165,11 +169,16 @@ class _Expansion:
             return [_exponential([*values, *(yield from _get_series(step.operands[0], order + 1))[1:]])]
         if groups and len(values) == 1 and signature.schema is COFACTORS and order > 3:
             return (yield from _get_all(graph_of(_cofactors, signature.inputs).emit(self, step.operands), order))
+        return (yield from _get_all(self._tangents(step, values), order - 1))
+
+    def _tangents(self, step: _Step, values: Sequence[Tensor]) -> list[_Term | None]:
+        """The first derivative of each result, as the op's rule gives it."""
         if step.tangents is None:
-            graph, extras = _tangent_graph(signature, values, tuple(varying))
-            shifted = [term._replace(shift=term.shift + 1) for term in compress(step.operands, varying)]
+            varying = tuple(term.varies for term in step.operands)
+            graph, extras = _tangent_graph(step.signature, values, varying)
+            shifted = [term.derivative(1) for term in compress(step.operands, varying)]
             step.tangents = _unless_zero(graph, graph.emit(self, [*step.operands, *shifted, *map(self._fixed, extras)]))
-        return (yield from _get_all(step.tangents, order - 1))
+        return step.tangents
 
     def _fixed(self, x: Tensor) -> _Term:
         """What a user's rule brought in. Equal numbers must be one term, or no node that uses them is shared."""
@@ -204,8 +213,7 @@ def _tangent_graph(
     """The graph from an op's inputs, the flagged ones' tangents and the tensors returned, to its results' tangents."""
 
     def tangents(*arguments: Tensor) -> list[Tensor]:
-        given = iter(arguments[len(values) :])
-        directions = [next(given) if flag else None for flag in present]
+        directions = spread(arguments[len(values) :], present)
         inputs = [value if value.type is OPAQUE else x for value, x in zip(values, arguments, strict=False)]
         return push_forward(lambda *inputs: _recorded(signature, inputs), inputs, directions)[1]
 

@@ -95,13 +95,8 @@ def _plan(problem: Problem, arguments: Sequence[Tensor]) -> _Plan:
     linear, operands = _linearised(problem, arguments)
 
     def key(consulted: Sequence[int]) -> tuple:
-        return (
-            problem,
-            linear,
-            schema.registry_version,
-            *[operands[index]._array().tobytes() for index in consulted],
-            *consulted,
-        )
+        values = [operands[index]._array().tobytes() for index in consulted]
+        return problem, linear, schema.registry_version, *values, *consulted
 
     consulted = _consulted.get(linear)
     plan = None if consulted is None else _plans.get(key(consulted))
