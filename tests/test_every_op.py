@@ -5,12 +5,10 @@ import pytest
 
 import autodiff as ad
 from autodiff.testing import check_gradient, check_op
-from autodiff.testing.checks import op_spaces
-from autodiff.testing.comparison import weights
-from autodiff.testing.op_inputs import op_subject
+from autodiff.testing.op_inputs import op_spaces, op_subject
+from autodiff.testing.packing import inexact, pack, read, weights
 from autodiff.testing.report import Report
 from autodiff.testing.search import Search, isolated
-from autodiff.testing.subject import inexact, pack, read
 from autodiff.testing.values import REGIMES
 
 

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import tree_util
 
+from autodiff.flat import spread
+from autodiff.testing.meter import MAX_OPS, Meter
+from autodiff.testing.packing import Arrays
 from autodiff.testing.spaces import Case
-from autodiff.testing.subject import MAX_OPS, Arrays, Meter, Subject
+from autodiff.testing.subject import Subject
 from autodiff.trees import flatten, flatten_any
 from gradients.reverse import Tape
 from tape.log import Value, next_id, thread
 from tape.recorder import as_tensor, identity
-from tape.tensor import Tensor, from_numpy
+from tape.tensor import Tensor
 from tape.variable import Variable
 
 
@@ -24,8 +27,7 @@ class Nesting(NamedTuple):
     leaves: list[Any]
 
     def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        rest = iter(arrays)
-        return self.structure.unflatten([next(rest) if leaf is None else leaf for leaf in self.leaves])
+        return self.structure.unflatten(spread(arrays, [leaf is None for leaf in self.leaves], self.leaves))
 
 
 def is_array(leaf: Any) -> bool:
@@ -50,13 +52,10 @@ class Call:
     def discover(self, case: Case) -> None:
         """Run `f` once, to find its Variables. It raises what `f` raises."""
         first_id = next_id()
-        before = dict(zip(map(id, self.variables), self.variables, strict=True))
         with Tape() as tape:
             self.subject(case).run()
-        new = [
-            v for v in tape.variables if isinstance(v, Variable) and v._identity() < first_id and id(v) not in before
-        ]
-        self.variables, self.initial = self.variables + new, [*self.initial, *[v.numpy() for v in new]]
+        self.variables = [v for v in tape.variables if isinstance(v, Variable) and v._identity() < first_id]
+        self.initial = [v.numpy() for v in self.variables]
 
     @contextmanager
     def preserving(self, case: Case) -> Iterator[None]:
@@ -81,17 +80,10 @@ class Call:
 
     def labels(self, case: Case) -> list[str]:
         """A name for each input of the subject."""
-        paths = [path for path, _ in _paths(case)]
+        arguments = case.context.arguments(case.arrays)
+        paths = [path for path, x in tree_util.tree_leaves_with_path(arguments) if isinstance(x, np.ndarray)]
         names = [f"argument {path[0].idx}{''.join(map(str, path[1:]))}" for path in paths]
         return names + [f"the Variable {v.name or v.type!r}" for v in self.variables]
-
-    def arguments(self, case: Case) -> tuple[Any, ...]:
-        return case.context.arguments(case.arrays)
-
-
-def _paths(case: Case) -> list[tuple[Any, Any]]:
-    marked = case.context.arguments([from_numpy(np.empty(0)) for _ in case.arrays])
-    return [(path, x) for path, x in tree_util.tree_leaves_with_path(marked) if isinstance(x, Tensor)]
 
 
 @contextmanager

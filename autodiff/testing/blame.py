@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from autodiff.testing.op_inputs import op_subject
+from autodiff.testing.packing import read
 from autodiff.testing.report import Report
 from autodiff.testing.search import Failure, Search
 from autodiff.testing.spaces import Case
-from autodiff.testing.subject import Subject, read
+from autodiff.testing.subject import Subject
 from gradients.registry import RULES, is_built_in
 from gradients.reverse import record_on_tape
 from tape.errors import user_line
@@ -50,17 +51,16 @@ def _uses(subject: Subject, everything: bool) -> list[Use]:
             seen.append((signature, [Tensor(x._value) for x in inputs], user_line()))
         return record(signature, inputs)
 
-    function, floats = subject.of_floats()
+    function, sources = subject.of_floats()
     with intercepting(note):
-        record_on_tape(function, floats)
+        record_on_tape(function, sources)
     uses = [use for entry in seen for use in _uses_of_op(*entry)]
     if lines := {use.name: use.line for use in uses if use.function is None}:
         with suppress(Exception):  # under jit, a custom_gradient function exists only as part of a graph
-            traced = trace(function, [x.type for x in floats])
-            inner = _uses_in_graph(traced.graph, [*floats, *traced.captured], "")
-            uses = [use for use in uses if use.function] + [
-                use._replace(line=lines[use.name]) for use in inner if use.name in lines
-            ]
+            traced = trace(function, [x.type for x in sources])
+            inner = _uses_in_graph(traced.graph, [*sources, *traced.captured], "")
+            uses = [use for use in uses if use.function]
+            uses += [use._replace(line=lines[use.name]) for use in inner if use.name in lines]
     return uses
 
 
@@ -120,13 +120,12 @@ def culprit(failure: Failure, seed: int) -> Culprit | None:
     """The op that fails alone at the lowest order. Users' rules are suspected first."""
     subject = failure.comparison.subject if failure.comparison else failure.subject
     uses = sorted(_uses(subject, everything=failure.mode == "batching"), key=lambda use: use.built_in)
-    modes = [] if failure.mode == "reverse" else [failure.mode]
     unchecked = {use.name: use for use in uses if use.function is None}
     for built_in in (False, True):
         suspects = [use for use in uses if use.built_in is built_in and use.function][:SUSPECTS]
         for order in range(1, failure.order + 1):
             for use in suspects:
-                if found := _alone(use, order, modes, seed):
+                if found := _alone(use, order, failure.modes, seed):
                     return Culprit(use.name, use.line, found)
         theirs = unchecked or {use.name: use for use in suspects if not built_in}
         if len(theirs) == 1:

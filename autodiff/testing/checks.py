@@ -10,18 +10,19 @@ from hypothesis import strategies as st
 from autodiff.testing.arguments import Call, case_of, is_array
 from autodiff.testing.blame import Culprit, culprit
 from autodiff.testing.diagnosis import literal, mismatch
-from autodiff.testing.op_inputs import Samples, family, op_subject
+from autodiff.testing.meter import Meter
+from autodiff.testing.op_inputs import op_spaces, op_subject
+from autodiff.testing.packing import inexact
 from autodiff.testing.report import Inconclusive, Report
 from autodiff.testing.search import CASES, Failure, Search, isolated
 from autodiff.testing.spaces import Case, Family, Slot, Space
 from autodiff.testing.strategies import SLOTS, smallest
-from autodiff.testing.subject import Meter, Subject, inexact
+from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES
 from autodiff.trees import flatten_any, tree_map
-from gradients.registry import RULES, is_built_in, op_schema
+from gradients.registry import op_schema
 from tape.recorder import as_tensor
-from tape.schema import Bounds, Schema
-from tape.types import as_dtype, as_shape
+from tape.schema import Bounds
 
 
 def _search(
@@ -87,8 +88,8 @@ def check_gradient(
         hint = f" For an op, write check_op({f!r})." if isinstance(f, str) else ""
         raise TypeError(f"check_gradient takes a function and its arguments, not a {type(f).__name__}.{hint}")
     name, call = getattr(f, "__name__", type(f).__name__), Call(f)
-    searcher = _search(call.subject, name if name.isidentifier() else "f", order, forward, batching, seed)
-    name = searcher.report.name
+    name = name if name.isidentifier() else "f"
+    searcher = _search(call.subject, name, order, forward, batching, seed)
     with isolated():
         leaves, structure = flatten_any(args)
         if any(isinstance(x, st.SearchStrategy) and x not in SLOTS for x in leaves):
@@ -98,13 +99,12 @@ def check_gradient(
             failure = _over_examples(call, searcher, args, search, max_examples)
         if failure is None:
             return _concluded(searcher)
-        arguments = call.arguments(failure.case)
+        arguments = failure.case.context.arguments(failure.case.arrays)
         options = f"order={failure.order}, search=False" + f", seed={seed}" * bool(seed)
         code = f"check_gradient({', '.join([name, *map(literal, arguments), options])})"
         with call.preserving(failure.case):
-            error = mismatch(
-                failure, name, culprit(failure.original or failure, seed), arguments, call.labels(failure.case), code
-            )
+            blamed = culprit(failure.original or failure, seed)
+            error = mismatch(failure, name, blamed, arguments, call.labels(failure.case), code)
     raise error
 
 
@@ -166,39 +166,6 @@ def _over_strategy(call: Call, searcher: Search, strategy: st.SearchStrategy, co
             return searcher.examine(case, modes=searcher.report.cases % 8 == 0)
 
     return smallest(strategy, examine, count, searcher.report.seed)
-
-
-def _bounds(domain: Any, arity: int) -> Sequence[Bounds]:
-    each = isinstance(domain, Sequence) and all(isinstance(entry, Sequence) for entry in domain)
-    bounds = list(domain) if each else [domain] * arity
-    for pair in bounds:
-        if not isinstance(pair, Sequence) or len(pair) != 2 or (None not in pair and pair[0] >= pair[1]):
-            raise ValueError(f"domain is (low, high), with None for no bound, or one such pair per input; got {domain}")
-    return [tuple(None if bound is None or np.isinf(bound) else bound for bound in pair) for pair in bounds]  # type: ignore[misc]
-
-
-def op_spaces(
-    schema: Schema,
-    accepts: Callable[[Case], bool],
-    attrs: dict[str, Any] | None = None,
-    domain: Any = None,
-    shapes: Sequence[Any] | None = None,
-    dtypes: Sequence[Any] | None = None,
-    seed: int = 0,
-) -> Iterator[Space]:
-    """The inputs on which `check_op` tries an op, for each dtype."""
-    if dtypes is None:
-        # A user who writes a rule for real numbers has not promised anything about complex ones.
-        complex_too = schema.complex and schema.name in RULES and is_built_in(RULES[schema.name])
-        dtypes = ["float64", "float32", *["complex128"] * complex_too]
-    given = None if domain is None else _bounds(domain, schema.arity or 8)
-    attrs, rng = dict(attrs or {}), np.random.default_rng(seed)
-    for dtype in map(as_dtype, dtypes):
-        if shapes is None and (schema.sample is not None or schema.kind == "reduction"):
-            yield Samples(schema, dtype, attrs, given or ())
-        else:
-            fixed = None if shapes is None else tuple(map(as_shape, shapes))
-            yield family(schema, dtype, attrs, given or schema.domain, fixed, accepts, rng)
 
 
 def _over_spaces(searcher: Search, spaces: Iterator[Space], count: int) -> Failure | None:

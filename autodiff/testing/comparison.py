@@ -10,8 +10,9 @@ import numpy as np
 
 from autodiff.testing.evaluation import Evaluator
 from autodiff.testing.jitter import jittering
+from autodiff.testing.packing import floats, limits, pack, unpack, weights, widths
 from autodiff.testing.slopes import Slopes, measure
-from autodiff.testing.subject import Subject, inexact, limits, pack, unpack, widths
+from autodiff.testing.subject import Subject
 
 RELATIVE = 1e-7  # lets a rule spell a constant to eight digits
 DECISIVE = 0.25  # a comparison counts if it would have seen an error of this fraction
@@ -25,13 +26,6 @@ class Disagreement:
     cotangent: np.ndarray
     direction: np.ndarray | None = None
     error: Exception | None = None
-
-
-def weights(size: int, seed: int = 0) -> np.ndarray:
-    """Short numbers of both signs, none of them 1, with no symmetry for a wrong rule to hide behind."""
-    rng = np.random.default_rng(seed)
-    magnitudes = np.resize(rng.permutation(np.r_[50:90, 111:200]), size) / 100
-    return magnitudes * np.r_[1, -1, rng.choice([-1, 1], size)][:size]
 
 
 class Comparison:
@@ -118,12 +112,12 @@ class Comparison:
         drowned = drowned[: -2 if self.complete else -3].any(axis=0)
         singles = np.sort(self.rng.permutation(np.flatnonzero(drowned))[: 12 if self.given else 3])
         rows += [dense * (np.arange(size) == output) for output in singles] + [dense * usable / 1024] * self.given
-        return pack(unpack(np.array(rows), [y for y in self.outputs if inexact(y)]), (len(rows),))
+        return pack(unpack(np.array(rows), floats(self.outputs)), (len(rows),))
 
     def disagreement(self) -> Disagreement | None:
         cotangents = weights(self.value.size)[None] if self.empty else self._cotangents()
         try:
-            gradients = self.subject.gradients(cotangents, self.outputs)
+            gradients = self.subject.gradients(cotangents)
         except Exception as error:
             return Disagreement(cotangents[0], error=error) if self.calm or self.given else None
         if self.empty:
@@ -138,24 +132,13 @@ class Comparison:
         # Single precision may overflow or cancel where double does not. Then they are different functions.
         wide = self.evaluate.value
         alike = ~(touches @ ~(abs(self.value - wide) <= 0.01 * (abs(wide) + 1e-4 * self.slopes.reach.max(axis=0))))
-        largest = min(limits(x.dtype)[2] for x in (*self.subject.inputs, *self.outputs) if inexact(x))
         finite = np.isfinite(actual)
-        if self.calm:
-            in_range = (abs(cotangents) @ (abs(self.slopes.value).max(axis=0) + abs(wide)) < largest**0.8) & alike
-            lost = valid & ~finite & in_range[:, None] & (self.sharp | (self.slopes.reach == 0)).all(axis=1)
-            for row, column in np.argwhere(lost & (self.slopes.reach > 0).any(axis=1))[:1]:
-                return Disagreement(cotangents[row], self.directions[column])
+        for row, column in np.argwhere(valid & ~finite & alike[:, None] & self._must_be_finite(cotangents))[:1]:
+            return Disagreement(cotangents[row], self.directions[column])
 
         valid &= finite & ~((actual == 0) & (expected != 0) & ~(touches @ ~self.slopes.resting.T))
         gap = np.where(valid, abs(actual - expected), 0)
-        if self.narrow and (gap > tolerance).any():
-            tolerance += self.project(self._narrowing(cotangents, gradients), abs(self.directions))
-        for _ in range(JITTERS):
-            rows = np.flatnonzero((gap > tolerance).any(axis=1))
-            if not rows.size:
-                break
-            shift = abs(self._jittered(cotangents[rows]) - gradients[rows])
-            tolerance[rows] += self.project(np.nan_to_num(shift, nan=np.inf, posinf=np.inf), abs(self.directions))
+        self._allow_for_rounding(tolerance, gap, cotangents, gradients)
         for row, column in np.argwhere((gap > tolerance) & alike[:, None])[:4]:
             if self._is_steady(cotangents[row], column, gap[row, column] - tolerance[row, column]):
                 return Disagreement(cotangents[row], self.directions[column])
@@ -167,12 +150,31 @@ class Comparison:
         self.precision = float(np.median((tolerance / abs(expected))[sharp])) if sharp.any() else 0.0
         return None
 
+    def _must_be_finite(self, cotangents: np.ndarray) -> np.ndarray:
+        """Where a NaN or infinity is the rule's fault: the slopes are sharp, and far from overflowing."""
+        largest = limits(*self.subject.inputs, *self.outputs).largest
+        in_range = abs(cotangents) @ (abs(self.slopes.value).max(axis=0) + abs(self.evaluate.value)) < largest**0.8
+        moves = self.slopes.reach > 0
+        return self.calm & in_range[:, None] & (self.sharp | ~moves).all(axis=1) & moves.any(axis=1)
+
+    def _allow_for_rounding(
+        self, tolerance: np.ndarray, gap: np.ndarray, cotangents: np.ndarray, gradients: np.ndarray
+    ) -> None:
+        """Add the rule's own rounding to `tolerance`. Measuring it is slow, so stop once that covers the gap."""
+        if self.narrow and (gap > tolerance).any():
+            tolerance += self.project(self._narrowing(cotangents, gradients), abs(self.directions))
+        for _ in range(JITTERS):
+            rows = np.flatnonzero((gap > tolerance).any(axis=1))
+            if not rows.size:
+                break
+            shift = abs(self._jittered(cotangents[rows]) - gradients[rows])
+            tolerance[rows] += self.project(np.nan_to_num(shift, nan=np.inf, posinf=np.inf), abs(self.directions))
+
     def expectation(
         self, cotangents: np.ndarray, slopes: Slopes, directions: np.ndarray, gradients: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The measured slope for each cotangent and direction, and how far from it a right rule may be."""
-        formats = [limits(x.dtype) for x in (*self.subject.inputs, *self.outputs) if inexact(x)]
-        eps, tiny = max(eps for eps, _, _ in formats), max(tiny for _, tiny, _ in formats)
+        eps, tiny, _ = limits(*self.subject.inputs, *self.outputs)
         underflow = min(tiny**0.75, tiny * 2**64) * np.maximum(abs(cotangents).max(axis=1, initial=0), 1)[:, None]
         tolerance = abs(cotangents) @ (slopes.error + (RELATIVE + 8 * eps) * abs(slopes.value)).T
         tolerance += 4 * eps * self.project(abs(gradients), abs(directions)) + underflow * abs(directions).sum(axis=1)
@@ -186,16 +188,16 @@ class Comparison:
 
     def _narrowing(self, cotangents: np.ndarray, gradients: np.ndarray) -> np.ndarray:
         """What the rule loses by running in less than double precision, as far as rounding can explain it."""
-        eps = max(limits(x.dtype)[0] for x in self.subject.inputs if inexact(x))
+        eps = limits(*self.subject.inputs).eps
         with suppress(Exception):
-            lost = abs(self.evaluate.subject.gradients(cotangents, self.evaluate.outputs) - gradients)
+            lost = abs(self.evaluate.subject.gradients(cotangents) - gradients)
             return np.nan_to_num(np.minimum(lost, 64 * eps * abs(gradients).max(axis=1, keepdims=True)))
         return np.zeros_like(gradients)
 
     def _jittered(self, cotangents: np.ndarray) -> np.ndarray:
         try:
             with jittering(self.rng):
-                return self.subject.gradients(cotangents, self.outputs)
+                return self.subject.gradients(cotangents)
         except Exception:
             return np.full((len(cotangents), self.scales.size), np.nan)
 
@@ -214,9 +216,7 @@ class Comparison:
         means = []
         for pair in sides:
             with suppress(Exception):
-                pulled = [
-                    wide.at(unpack(x, wide.inputs)).gradients(cotangent[None], self.evaluate.outputs) for x in pair
-                ]
+                pulled = [wide.at(unpack(x, wide.inputs)).gradients(cotangent[None]) for x in pair]
                 if np.isfinite(mean := self.project(np.concatenate(pulled), direction[None]).mean()):
                     means.append(mean)
             if means and 4 * np.ptp(means) >= excess:

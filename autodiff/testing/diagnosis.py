@@ -10,9 +10,9 @@ from autodiff.testing import markup
 from autodiff.testing.blame import Culprit
 from autodiff.testing.evidence import Evidence, evidence
 from autodiff.testing.modes import Difference
+from autodiff.testing.packing import widened
 from autodiff.testing.report import GradientMismatch
 from autodiff.testing.search import Failure
-from autodiff.testing.subject import widened
 
 ROWS = 8
 
@@ -67,13 +67,8 @@ def _headline(failure: Failure, name: str) -> str:
     return f"the gradient of {name} is wrong" + (f" at order {failure.order}" if failure.order > 1 else "")
 
 
-def mismatch(
-    failure: Failure, name: str, culprit: Culprit | None, arguments: tuple[Any, ...], labels: Sequence[str], code: str
-) -> GradientMismatch:
-    """`labels` name the subject's inputs, and `arguments` are the case's, nested as the user had them."""
-    found = evidence(failure)
+def _remarks(failure: Failure, found: Evidence, name: str, culprit: Culprit | None) -> list[str]:
     pattern = evidence((culprit and culprit.failure) or failure.original or failure).pattern
-    title = _headline(failure, culprit.name if culprit else name)
     lines = [pattern] if pattern else [found.pattern] if "finite" in found.pattern else []
     if culprit and culprit.name != name:
         lines.append(f"{name} uses it at {culprit.line}.")
@@ -84,7 +79,19 @@ def mismatch(
         )
     if failure.mode == "batching" and not failure.finding.error:
         lines.append("If an op is declared elementwise, each element of its result may depend on that element only.")
+    expected, actual = found.expected, found.actual
+    if found.wrong is None and expected is not None and actual is not None:
+        lines.append(f"Expected {expected.dtype}{expected.shape}, got {actual.dtype}{actual.shape}.")
+    return lines
 
+
+def mismatch(
+    failure: Failure, name: str, culprit: Culprit | None, arguments: tuple[Any, ...], labels: Sequence[str], code: str
+) -> GradientMismatch:
+    """`labels` name the subject's inputs, and `arguments` are the case's, nested as the user had them."""
+    found = evidence(failure)
+    title = _headline(failure, culprit.name if culprit else name)
+    lines = _remarks(failure, found, name, culprit)
     described = [f"inputs:     {', '.join(map(literal, arguments))}"]
     if found.cotangents:
         described.append(f"cotangent:  {', '.join(map(literal, found.cotangents))}")
@@ -93,10 +100,6 @@ def mismatch(
     if found.input is not None and failure.comparison:
         x = failure.comparison.subject.inputs[found.input]
         caption = f"With respect to {labels[found.input] if found.input < len(labels) else 'the incoming `grad`'}:"
-    elif found.wrong is None and found.expected is not None and found.actual is not None:
-        lines.append(
-            f"Expected {found.expected.dtype}{found.expected.shape}, got {found.actual.dtype}{found.actual.shape}."
-        )
     rows = _rows(found, x)
     sizes = [max(map(len, column)) for column in zip(*rows, strict=True)]
     grid = ["  " + "  ".join(map(str.ljust, row, sizes)).rstrip() for row in rows]

@@ -1,21 +1,21 @@
 """Evaluating a subject at many points: as one batched graph if it can be traced, and otherwise one by one."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from autodiff.single_ops import computed
 from autodiff.testing.jitter import jittered, jittering
-from autodiff.testing.subject import Meter, Subject, pack, read, unpack
-from backends.binding import NUMPY, bind
-from backends.numpy import Plan, Write
+from autodiff.testing.meter import Meter
+from autodiff.testing.packing import floats, pack, read, unpack
+from autodiff.testing.subject import Subject
+from backends.binding import NUMPY
 from backends.rewrites import simplified
 from tape.batching import batch
 from tape.graph import Graph, Node
-from tape.ops.control import WHILE
-from tape.schema import ITEM, Signature, input_node
+from tape.ops.control import SCAN, WHILE
+from tape.schema import ITEM, Signature
 from tape.tracing import trace
 
 BATCH_ELEMENTS = 4_000_000  # over all the nodes of one batched run
@@ -35,23 +35,17 @@ class _Interpreter:
     def add(self, node: Node) -> Any:
         signature, *inputs = node
         if signature.schema is ITEM:
-            return itemgetter(signature.attrs["index"])(inputs[0])
-        kernel = signature.kernel = signature.kernel or bind(signature, NUMPY)
-
-        def run(operands: Sequence[Any]) -> Any:
-            if type(kernel) is not Write:
-                return kernel(*operands)
-            count = len(operands)
-            alone = Graph([*map(input_node, signature.inputs), (signature, *range(count))], count, [count])
-            return Plan(alone)(list(operands))[0]
-
-        return run(inputs) if self.rng is None else jittered(signature, inputs, run, self.rng)
+            return inputs[0][signature.attrs["index"]]
+        if self.rng is None:
+            return computed(signature, *inputs)
+        return jittered(signature, inputs, lambda operands: computed(signature, *operands), self.rng)
 
 
 def _cost(signature: Signature) -> int:
     """Of one example in a batch, in elements."""
     schema, kernel = signature.schema, signature.schema.kernels.get(NUMPY)
-    inner = sum(_cost(node[0]) for graph in signature.graphs for node in graph.nodes) * signature.attrs.get("length", 1)
+    inner = sum(_cost(node[0]) for graph in signature.graphs for node in graph.nodes)
+    inner *= signature.attrs["length"] if schema is SCAN else 1
     looped = signature.inputs and schema.batch is None and schema.kind == "other"
     own = sum(type_.size for type_ in signature.outputs) + LOOP_COST * bool(looped)
     return inner + int(own * max(1, getattr(kernel, "passes", 1) / 4))
@@ -75,10 +69,10 @@ class Evaluator:
         self.value, self.ops = pack(self.outputs), meter.count
         self.size = self.ops * max(1, self.point.size, self.value.size)
         self.graph: Graph | None = None
-        function, floats = subject.of_floats()
-        self.floats = read(floats)
+        function, inputs = subject.of_floats()
+        self.floats = read(inputs)
         with suppress(Exception):  # it reads values, or does something else that only real ones allow
-            traced = trace(lambda *xs: [y for y in function(*xs) if y.type.inexact], [x.type for x in floats])
+            traced = trace(lambda *xs: floats(function(*xs)), [x.type for x in inputs])
             graph = simplified(traced.graph.pruned(outputs=range(len(traced.graph.outputs) - len(traced.assigned))))
             self.captured = read(traced.captured)
             if not any(op.effect or op.schema is WHILE for op in graph.signatures()):
@@ -95,16 +89,19 @@ class Evaluator:
         if self.graph is None:
             with jittering(rng) if rng else nullcontext():
                 for place in np.ndindex(points.shape[1:-1]):
-                    with suppress(Exception):
-                        for level in range(len(points)):
-                            with Meter(20 * self.ops + 1000):
-                                inputs = unpack(points[level][place], self.subject.inputs)
-                                values[level][place] = pack(self.subject.at(inputs).run())
+                    self._climb(values[:, *place], points[:, *place])
             return values
         step = max(1, BATCH_ELEMENTS * points.shape[-1] // (self.size * points[0].size))
         for start in range(0, len(points), step):
             self._fill(values[start : start + step], points[start : start + step], rng)
         return values
+
+    def _climb(self, values: np.ndarray, points: np.ndarray) -> None:
+        """One level after another, until the function fails."""
+        with suppress(Exception):
+            for level, point in enumerate(points):
+                with Meter(20 * self.ops + 1000):
+                    values[level] = pack(self.subject.at(unpack(point, self.subject.inputs)).run())
 
     def _fill(self, values: np.ndarray, points: np.ndarray, rng: np.random.Generator | None) -> None:
         """Bisect for the levels that can be computed. The batch keeps its size, and so its graph."""

@@ -8,9 +8,10 @@ import numpy as np
 
 from autodiff.testing.comparison import Comparison, Disagreement
 from autodiff.testing.modes import Difference
+from autodiff.testing.packing import Arrays, floats, inexact, unpack, widened, widths
+from autodiff.testing.patterns import by_experiment, by_inspection
 from autodiff.testing.search import Failure
 from autodiff.testing.slopes import measure
-from autodiff.testing.subject import Arrays, inexact, unpack, widened, widths
 
 EFFORT = 60_000  # about how many elements to compute for each step of the ladder
 
@@ -38,12 +39,12 @@ def evidence(failure: Failure) -> Evidence:
         wrong = ~np.isclose(finding.expected, finding.actual, rtol=1e-6, atol=0, equal_nan=True)
         return Evidence(None, finding.expected, finding.actual, wrong)
     assert comparison is not None
-    cotangents = unpack(finding.cotangent, [y for y in comparison.outputs if inexact(y)])
+    cotangents = unpack(finding.cotangent, floats(comparison.outputs))
     if finding.direction is None:
         return Evidence(cotangents=cotangents)
 
     inputs = comparison.subject.inputs
-    gradient = comparison.subject.gradients(finding.cotangent[None], comparison.outputs)[0]
+    gradient = comparison.subject.gradients(finding.cotangent[None])[0]
     coordinate = _wrong_coordinate(comparison, finding, gradient)
     ends = list(accumulate(widths(inputs)))
     index = int(np.searchsorted(ends, coordinate, side="right"))
@@ -62,9 +63,9 @@ def evidence(failure: Failure) -> Evidence:
     others = [unpack(gradient, wide)[i] for i, x in enumerate(inputs) if i != index and inexact(x)]
     with suppress(Exception):
         found.curve, found.at = _curve(comparison, finding, coordinate), comparison.evaluate.point[coordinate]
-    found.pattern = _pattern(measured, actual, others, found.curve)
+    found.pattern = by_inspection(measured, actual, others, found.curve)
     with suppress(Exception):
-        found.pattern = _experiment(comparison, finding, expected, own) or found.pattern
+        found.pattern = by_experiment(comparison, finding, expected, own) or found.pattern
     return found
 
 
@@ -91,63 +92,6 @@ def _wrong_coordinate(comparison: Comparison, finding: Disagreement, gradient: n
     return int(group[0])
 
 
-def _pattern(expected: np.ndarray, actual: np.ndarray, others: Arrays, curve: np.ndarray | None) -> str:
-    """How the two differ, if it is plain."""
-    known = np.isfinite(expected)
-
-    def matches(candidate: np.ndarray) -> bool:
-        return candidate.shape == expected.shape and np.allclose(candidate[known], expected[known], 1e-5, 0)
-
-    if not np.isfinite(actual[known]).all():
-        return f"The rule gives {'NaN' if np.isnan(actual[known]).any() else 'infinity'} where the slope is finite."
-    if not known.any() or matches(actual):
-        return ""
-    if not actual[known].any():
-        return "The rule gives zero: is part of it held constant, or computed outside `ad`?"
-    if matches(-actual):
-        return "The sign is wrong."
-    if matches(actual.conj()):
-        return "The rule gives the complex conjugate of the gradient."
-    if actual.ndim > 1 and matches(actual.swapaxes(-1, -2)):
-        return "The rule gives the transpose of the gradient."
-    if any(map(matches, others)):
-        return "The rule gives this gradient to another input: are two swapped?"
-    if matches(np.flip(actual)):
-        return "The rule gives the elements in reverse order."
-    largest = np.argmax(np.where(known, abs(expected), 0))
-    factor = actual.flat[largest] / expected.flat[largest]
-    steady = known.sum() > 1 or (curve is not None and np.allclose(curve[:, 2], factor * curve[:, 1], 1e-4, 0))
-    if (
-        steady
-        and np.isfinite(factor)
-        and abs(factor - 1) > 3e-4
-        and abs(factor.imag) < 1e-9
-        and matches(actual / factor)
-    ):
-        return f"The rule is off by a constant factor: it gives {factor.real:.6g} times the gradient."
-    return ""
-
-
-def _experiment(comparison: Comparison, finding: Disagreement, expected: np.ndarray, own: np.ndarray) -> str:
-    """What running the rule on altered values gives away. `own` are the coordinates of the wrong input."""
-    subject, cotangent, known = comparison.subject, finding.cotangent, np.isfinite(expected)
-    once, twice, none = subject.gradients(cotangent * [[1], [2], [0]], comparison.outputs)[:, own]
-    if not (np.isfinite(once).all() and once.any() and known.any()):
-        return ""
-    if np.array_equal(once, none):
-        return "The rule ignores `grad`."
-    if not np.allclose(2 * once, twice, rtol=0.01, atol=0):
-        return "The rule is not linear in `grad`."
-    for index, x in enumerate(subject.inputs):
-        changes = {"conjugate": x.conj()} if x.dtype.kind == "c" else {}
-        changes |= {"transpose": x.swapaxes(-1, -2)} if x.ndim > 1 and x.shape[-1] == x.shape[-2] else {}
-        for name, changed in changes.items():
-            altered = subject.at([*subject.inputs[:index], changed, *subject.inputs[index + 1 :]])
-            if np.allclose(altered.gradients(cotangent[None], comparison.outputs)[0, known], expected[known], 1e-5, 0):
-                return f"A {name} is missing or extra: the rule gives the right answer for the {name} of input {index}."
-    return ""
-
-
 def _curve(comparison: Comparison, finding: Disagreement, coordinate: int) -> np.ndarray:
     """The rule and a plain central difference, as one element moves to either side. It is only for show."""
     evaluate, subject = comparison.evaluate, comparison.subject
@@ -162,5 +106,5 @@ def _curve(comparison: Comparison, finding: Disagreement, coordinate: int) -> np
     for index, point in enumerate(points):
         with suppress(Exception):
             nearby = subject.at(unpack(point, subject.inputs))
-            rule[index] = nearby.gradients(finding.cotangent[None], comparison.outputs)[0, coordinate]
+            rule[index] = nearby.gradients(finding.cotangent[None])[0, coordinate]
     return np.stack([points[:, coordinate], measured, rule], axis=1)

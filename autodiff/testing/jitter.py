@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.testing.subject import limits
+from autodiff.testing.packing import limits
 from tape.recorder import intercepting
 from tape.schema import Signature
 from tape.types import Type
@@ -31,11 +31,11 @@ def _rounds(signature: Signature) -> bool:
     return signature.differentiable and schema.name not in _EXACT
 
 
-def shaken(x: Any, type_: Type, rng: np.random.Generator) -> Any:
+def _shaken(x: Any, type_: Type, rng: np.random.Generator) -> Any:
     """An array or Tensor with each element moved by a few ulps."""
     if not type_.inexact or type_.weak:
         return x
-    size = ULPS * limits(type_.dtype)[0]
+    size = ULPS * limits(type_).eps
     factor: Any = rng.uniform(1 - size, 1 + size, type_.shape)
     if type_.kind == "c":
         factor = factor + 1j * rng.uniform(-size, size, type_.shape)
@@ -49,11 +49,11 @@ def jittered(
     if not _rounds(signature):
         return run(inputs)
     if not signature.schema.operator:  # it may round many times inside, which acts as an error in its inputs
-        inputs = [shaken(x, type_, rng) for x, type_ in zip(inputs, signature.inputs, strict=True)]
+        inputs = [_shaken(x, type_, rng) for x, type_ in zip(inputs, signature.inputs, strict=True)]
     result = run(inputs)
     if signature.items is None:
-        return shaken(result, signature.type, rng)
-    return tuple(shaken(x, type_, rng) for x, type_ in zip(result, signature.outputs, strict=True))
+        return _shaken(result, signature.type, rng)
+    return tuple(_shaken(x, type_, rng) for x, type_ in zip(result, signature.outputs, strict=True))
 
 
 def jittering(rng: np.random.Generator) -> AbstractContextManager[None]:

@@ -1,16 +1,17 @@
 """Forward mode and batching, held against reverse mode and a loop, which the slopes have confirmed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from autodiff.flat import mapped
 from autodiff.jacobians import jvp
-from autodiff.testing.comparison import weights
 from autodiff.testing.jitter import jittering
-from autodiff.testing.subject import Arrays, Subject, inexact, limits, pack, read, unpack, widened
-from autodiff.vectorising import vmap
+from autodiff.testing.packing import Arrays, floats, inexact, limits, pack, read, unpack, weights, widened, widths
+from autodiff.testing.subject import Subject
 from tape.errors import GradientError, TraceError
 from tape.tensor import from_numpy
 
@@ -23,9 +24,8 @@ class NotApplicable(Exception):
 
 @dataclass
 class Difference:
-    """A mode's result for `inputs` was `actual`, or it raised `error`."""
+    """A mode's result was `actual`, or it raised `error`."""
 
-    inputs: Arrays
     call: str
     expected: np.ndarray | None = None
     actual: np.ndarray | None = None
@@ -39,7 +39,7 @@ def _first_unlike(reference: Callable[[], Arrays], actual: Arrays, rng: np.rando
         if (a.shape, a.dtype) != (b.shape, b.dtype) or not (inexact(a) or np.array_equal(a, b)):
             return index
         if inexact(a):
-            eps, tiny, _ = limits(a.dtype)
+            eps, tiny, _ = limits(a)
             a, b = widened(a), widened(b)
             finite = np.isfinite(a)
             gap = np.where(finite, np.nan_to_num(abs(a - b), nan=np.finfo(float).max), 0)
@@ -53,32 +53,32 @@ def _first_unlike(reference: Callable[[], Arrays], actual: Arrays, rng: np.rando
     return None
 
 
-def forward_difference(subject: Subject, outputs: Arrays, rng: np.random.Generator) -> Difference | None:
+def forward_difference(subject: Subject, rng: np.random.Generator) -> Difference | None:
     """Compare each output's tangent from `jvp`, or weighted sums of them, with what reverse mode implies."""
-    function, floats = subject.of_floats()
-    like = read(floats)
-    tangents = unpack(weights(pack(like).size, 2), like)
-    size = pack(outputs).size
+    (function, primals), outputs = subject.of_floats(), subject.run()
+    tangents = unpack(weights(sum(widths(subject.inputs)), 2), floats(subject.inputs))
+    size = sum(widths(outputs))
     cotangents = np.eye(size) if size <= 6 else np.array([weights(size, seed) for seed in range(4)])
-    call = "ad.jvp"
     try:
-        _, pushed = jvp(lambda *xs: [y for y in function(*xs) if inexact(y)], floats, tangents)
+        _, pushed = jvp(lambda *xs: floats(function(*xs)), primals, tangents)
         actual = cotangents @ pack(read(pushed))
     except (GradientError, TraceError) as error:
         raise NotApplicable(str(error)) from error
     except Exception as error:
-        return Difference(subject.inputs, call, error=error)
-    coarsest = max((x.dtype for x in (*like, *outputs) if inexact(x)), key=lambda dtype: limits(dtype)[0])
-    dtype = np.float32 if limits(coarsest)[0] > 1e-10 else np.float64
+        return Difference("ad.jvp", error=error)
+    eps = limits(*subject.inputs, *outputs).eps
+    if eps > 1e-5:
+        raise NotApplicable("half precision is too coarse to compare the two modes")
+    dtype = np.float32 if eps > 1e-10 else np.float64
 
     def reference() -> Arrays:
-        return [(subject.gradients(cotangents, outputs) @ pack(tangents)).astype(dtype)]
+        return [(subject.gradients(cotangents) @ pack(tangents)).astype(dtype)]
 
-    if not size or not np.isfinite(reference()[0]).all() or limits(coarsest)[0] > 1e-5:
-        return None
+    if not size or not np.isfinite(reference()[0]).all():
+        raise NotApplicable("reverse mode gives no finite number to compare it with")
     if _first_unlike(reference, [actual.astype(dtype)], rng) is None:
         return None
-    return Difference(subject.inputs, call, reference()[0], actual)
+    return Difference("ad.jvp", reference()[0], actual)
 
 
 def _examples(x: np.ndarray) -> np.ndarray:
@@ -88,38 +88,41 @@ def _examples(x: np.ndarray) -> np.ndarray:
     return np.stack([np.roll(x, index) if x.ndim else x for index in range(EXAMPLES)])
 
 
-def _choices(subject: Subject, rng: np.random.Generator) -> Iterator[list[bool]]:
+def _choices(subject: Subject, rng: np.random.Generator) -> list[list[bool]]:
     """Which inputs get a batch axis: the floats, as when slopes are measured, and then any."""
-    floats = [inexact(x) for x in subject.inputs]
-    some = (rng.random(len(floats)) < 0.4).tolist()
+    usual = [inexact(x) for x in subject.inputs]
+    some = (rng.random(len(usual)) < 0.4).tolist()
     some[rng.integers(len(some))] = True
-    yield from [flags for flags in (floats, some)[: 1 + (some != floats)] if any(flags)]
+    return [usual, some] if any(usual) and usual != some else [some]
+
+
+def _looped(subject: Subject, stacked: Arrays, flags: list[bool]) -> Arrays:
+    pairs = list(zip(stacked, flags, strict=True))
+    results = [subject.at([x[index, ...] if flag else x for x, flag in pairs]).run() for index in range(EXAMPLES)]
+    return list(map(np.stack, zip(*results, strict=True)))
 
 
 def batching_difference(subject: Subject, rng: np.random.Generator) -> Difference | None:
     """Compare `vmap` with a loop over examples."""
+    compared = False
     for flags in _choices(subject, rng):
         stacked = [_examples(x) if flag else x for x, flag in zip(subject.inputs, flags, strict=True)]
-
-        def loop(stacked: Arrays = stacked, flags: list[bool] = flags) -> Arrays:
-            examples = [
-                [x[index, ...] if flag else x for x, flag in zip(stacked, flags, strict=True)]
-                for index in range(EXAMPLES)
-            ]
-            return [np.stack(ys) for ys in zip(*[subject.at(xs).run() for xs in examples], strict=True)]
-
+        loop = partial(_looped, subject, stacked, flags)
         try:
             expected = loop()
         except Exception:
             continue
+        compared = True
         axes = tuple(0 if flag else None for flag in flags)
         call = f"ad.vmap with in_axes={axes}"
         try:
-            actual = read(vmap(lambda *xs: list(subject.function(*xs)), axes)(*map(from_numpy, stacked)))
+            actual = read(mapped(subject.function, axes)(*map(from_numpy, stacked)))
         except (GradientError, TraceError) as error:
             raise NotApplicable(str(error)) from error
         except Exception as error:
-            return Difference(stacked, call, error=error)
+            return Difference(call, error=error)
         if (index := _first_unlike(loop, actual, rng)) is not None:
-            return Difference(stacked, call, expected[index], actual[index])
+            return Difference(call, expected[index], actual[index])
+    if not compared:
+        raise NotApplicable("the function refused the other examples of a batch")
     return None

@@ -6,14 +6,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autodiff.testing.spaces import Case, Family, Shapes, Slot, weight
-from autodiff.testing.subject import Subject, inexact
+from autodiff.testing.packing import inexact
+from autodiff.testing.spaces import Case, Family, Shapes, Slot, Space, weight
+from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES, Regime, Rng, values, within
 from autodiff.user_ops import DEFINITIONS
+from gradients.registry import RULES, is_built_in
 from tape.recorder import apply
-from tape.schema import Bounds, Schema
+from tape.schema import Bounds, Draw, Schema
 from tape.tensor import Tensor
-from tape.types import Shape, int64
+from tape.types import Shape, as_dtype, as_shape, int64
 
 T = TypeVar("T")
 
@@ -54,17 +56,14 @@ class _Draw:
         return np.asarray(self.rng.integers(size, size=shape))
 
 
-class Samples:
+class _Samples:
     """Inputs from a schema's `sample`. It may build in conditions, so failures shrink only by drawing again."""
 
     def __init__(self, schema: Schema, dtype: np.dtype, attrs: dict[str, Any], domain: Sequence[Bounds]) -> None:
         self.schema, self.dtype, self.attrs, self.domain = schema, dtype, attrs, domain
 
     def _sample(self, regime: Regime, rng: Rng, sizes: Sequence[int]) -> Case | None:
-        if self.schema.sample is not None:
-            inputs, attrs = self.schema.sample(_Draw(regime, rng, self.dtype, sizes))
-        else:
-            inputs, attrs = _sample_reduction(_Draw(regime, rng, self.dtype, sizes))
+        inputs, attrs = (self.schema.sample or _sample_reduction)(_Draw(regime, rng, self.dtype, sizes))
         arrays = [np.asarray(x) for x in inputs]
         for index, (x, bounds) in enumerate(zip(arrays, self.domain, strict=False)):
             if inexact(x) and not (inside := within(x, bounds, closed=False)).all():
@@ -84,7 +83,7 @@ class Samples:
                 yield drawn
 
 
-def _sample_reduction(draw: _Draw) -> tuple[list[np.ndarray], dict[str, Any]]:
+def _sample_reduction(draw: Draw) -> tuple[list[np.ndarray], dict[str, Any]]:
     shape = draw.shape(1)
     subsets = [axes for count in range(1, len(shape) + 1) for axes in combinations(range(len(shape)), count)]
     return [draw.array(*shape)], {"axes": draw.choice(subsets)}
@@ -108,7 +107,7 @@ def _guesses(arity: int) -> Iterator[list[Shapes]]:
     yield [(shape,) * arity for shape in rare] + list(islice(product([*rare, *usual], repeat=arity), 300))
 
 
-def family(
+def _family(
     schema: Schema,
     dtype: np.dtype,
     attrs: dict[str, Any],
@@ -131,3 +130,36 @@ def family(
         if found.shapes:
             break
     return found
+
+
+def _bounds(domain: Any, arity: int) -> Sequence[Bounds]:
+    each = isinstance(domain, Sequence) and all(isinstance(entry, Sequence) for entry in domain)
+    bounds = list(domain) if each else [domain] * arity
+    for pair in bounds:
+        if not isinstance(pair, Sequence) or len(pair) != 2 or (None not in pair and pair[0] >= pair[1]):
+            raise ValueError(f"domain is (low, high), with None for no bound, or one such pair per input; got {domain}")
+    return [tuple(None if bound is None or np.isinf(bound) else bound for bound in pair) for pair in bounds]  # type: ignore[misc]
+
+
+def op_spaces(
+    schema: Schema,
+    accepts: Callable[[Case], bool],
+    attrs: dict[str, Any] | None = None,
+    domain: Any = None,
+    shapes: Sequence[Any] | None = None,
+    dtypes: Sequence[Any] | None = None,
+    seed: int = 0,
+) -> Iterator[Space]:
+    """The inputs on which `check_op` tries an op, for each dtype."""
+    if dtypes is None:
+        # A user who writes a rule for real numbers has not promised anything about complex ones.
+        complex_too = schema.complex and schema.name in RULES and is_built_in(RULES[schema.name])
+        dtypes = ["float64", "float32", *["complex128"] * complex_too]
+    given = None if domain is None else _bounds(domain, schema.arity or 8)
+    attrs, rng = dict(attrs or {}), np.random.default_rng(seed)
+    for dtype in map(as_dtype, dtypes):
+        if shapes is None and (schema.sample is not None or schema.kind == "reduction"):
+            yield _Samples(schema, dtype, attrs, given or ())
+        else:
+            fixed = None if shapes is None else tuple(map(as_shape, shapes))
+            yield _family(schema, dtype, attrs, given or schema.domain, fixed, accepts, rng)

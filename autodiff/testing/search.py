@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from autodiff.runtime import device, execution
-from autodiff.testing.comparison import Comparison, Disagreement, weights
+from autodiff.testing.comparison import Comparison, Disagreement
 from autodiff.testing.evaluation import Refused
+from autodiff.testing.meter import MAX_OPS, Meter
 from autodiff.testing.modes import Difference, NotApplicable, batching_difference, forward_difference
+from autodiff.testing.packing import floats, inexact, pack, read, weights
 from autodiff.testing.report import Report
 from autodiff.testing.spaces import Case, Space
-from autodiff.testing.subject import MAX_OPS, Meter, Subject, inexact, pack, read
+from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES
 from gradients.reverse import paused
 from tape.log import thread
@@ -41,6 +43,14 @@ class Failure:
     finding: Disagreement | Difference
     comparison: Comparison | None = None
     original: "Failure | None" = None  # before shrinking, where a pattern is less likely to be chance
+
+    @property
+    def modes(self) -> list[str]:
+        """What a search must look at, besides reverse mode, to find it again."""
+        return [] if self.mode == "reverse" else [self.mode]
+
+    def is_like(self, other: "Failure") -> bool:
+        return self.mode == other.mode and type(self.finding.error) is type(other.finding.error)
 
 
 @contextmanager
@@ -105,10 +115,7 @@ class Search:
             return None
         tally, rng = self.report.tally(mode), np.random.default_rng(self.report.seed)
         try:
-            if mode == "forward":
-                difference = forward_difference(subject, subject.run(), rng)
-            else:
-                difference = batching_difference(subject, rng)
+            difference = (forward_difference if mode == "forward" else batching_difference)(subject, rng)
         except NotApplicable as reason:
             tally.skipped = str(reason)
             return None
@@ -130,8 +137,7 @@ class Search:
 
     def shrunk(self, failure: Failure, space: Space) -> Failure:
         """A failure of the same kind, in a case that has no simpler neighbour that fails."""
-        modes = [] if failure.mode == "reverse" else [failure.mode]
-        search = Search(self.subject_of, Report("", self.report.seed), failure.order, modes)
+        search = Search(self.subject_of, Report("", self.report.seed), failure.order, failure.modes)
         search.op_limit = self.op_limit
         tried: set[tuple] = set()
         original, improved = failure, True
@@ -141,16 +147,11 @@ class Search:
                 key = (repr(case.context), *[(x.shape, x.tobytes()) for x in case.arrays])
                 if len(tried) >= SHRINKS or search.work > WORK // 2:
                     return failure
-                if key not in tried:
-                    tried.add(key)
-                    found = search.examine(case, modes=bool(modes))
-                    if (
-                        found
-                        and found.mode == failure.mode
-                        and type(found.finding.error) is type(failure.finding.error)
-                    ):
-                        failure, improved = replace(found, original=original), True
-                        break
+                found = None if key in tried else search.examine(case, modes=bool(failure.modes))
+                tried.add(key)
+                if found and found.is_like(failure):
+                    failure, improved = replace(found, original=original), True
+                    break
         return failure
 
 
@@ -170,7 +171,7 @@ def _overflows(subject: Subject) -> bool:
     def watch(signature: Signature, inputs: Sequence[Tensor], record: Callable[..., Any]) -> Any:
         result = record(signature, inputs)
         if signature.items is None and inexact(result):
-            seen.append(([x for x in inputs if inexact(x)], result))
+            seen.append((floats(inputs), result))
         return result
 
     with intercepting(watch):

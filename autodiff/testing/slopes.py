@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.testing.evaluation import Evaluator
-from autodiff.testing.subject import inexact, limits
+from autodiff.testing.packing import limits
 
 SAFETY = 3
 # A kernel may round more than its result shows, as `(1e8 + x) - 1e8` does. Jumps up to this size count as
@@ -40,7 +40,7 @@ def measure(evaluate: Evaluator, directions: np.ndarray, rng: np.random.Generato
 
 def _measure(evaluate: Evaluator, directions: np.ndarray, levels: int, rng: np.random.Generator) -> Slopes:
     point, value = evaluate.point, evaluate.value
-    eps = max(limits(x.dtype)[0] for x in evaluate.subject.inputs if inexact(x))
+    eps = limits(*evaluate.subject.inputs).eps
     sizes = np.where(point == 0, 1e-6 * np.min(abs(point), where=abs(point) > 0, initial=1.0), abs(point))
     finest = np.maximum(8 * eps * np.min(sizes / abs(directions), axis=1, where=directions != 0, initial=1.0), 1e-300)
     ratio = np.minimum((0.7 / finest) ** (1 / (levels - 1)), 8.1 if evaluate.batched else 61.0)
@@ -56,11 +56,8 @@ def _measure(evaluate: Evaluator, directions: np.ndarray, levels: int, rng: np.r
     noise = np.maximum(_with_neighbours(moved), moved[:4].max(axis=(0, 1)))
     noise += eps * (abs(values) + abs(value)) + 1e-320
     if not evaluate.batched:
-        noise += (
-            eps
-            * abs(rises / steps)
-            * np.max(abs(point) / abs(directions), 1, where=directions != 0, initial=0)[:, None]
-        )
+        extent = np.max(abs(point) / abs(directions), 1, where=directions != 0, initial=0)  # in steps
+        noise += eps * abs(rises / steps) * extent[:, None]
 
     ratio = ratio[:, None]
     secants = rises / steps

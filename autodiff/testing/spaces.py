@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from autodiff.testing.subject import Arrays, inexact, widened
-from autodiff.testing.values import REGIMES, Regime, Rng, rounded, values, within
+from autodiff.testing.packing import Arrays, inexact, widened
+from autodiff.testing.values import REGIMES, TAME, Regime, Rng, rounded, values, within
 from tape.schema import Bounds
 from tape.types import Shape
 
@@ -51,7 +51,7 @@ class Slot:
     def fill(self, shape: Shape, regime: Regime, rng: Rng) -> np.ndarray:
         if self.example is None or (inexact(self) and not self.fixed):
             return values(regime, rng, shape, self.dtype, self.bounds, self.closed)
-        if self.fixed or regime.tame or not self.example.size:
+        if self.fixed or regime in TAME or not self.example.size:
             return np.resize(self.example, shape)
         return np.asarray(rng.choice(self.example.ravel(), shape))  # valid indices, with repeats
 
@@ -59,7 +59,7 @@ class Slot:
         """Values that the function probably accepts, if it accepts this shape."""
         if self.example is None or (not self.example.size and inexact(self)):
             return self.fill(shape, REGIMES[1], rng)
-        if self.example.ndim == len(shape) and all(a <= b for a, b in zip(shape, self.example.shape, strict=True)):
+        if _fits(shape, self.example):
             return _window(self.example, shape, 0)
         return np.resize(self.example, shape)
 
@@ -131,21 +131,16 @@ class Family:
     def draw(self, regime: Regime, rng: Rng, index: int) -> Case | None:
         if not self.shapes:
             return None
+        shapes, regimes = self.roomy[0], [regime] * len(self.slots)
         if index < len(REGIMES):
-            shapes = self.roomy[index % 5 == 4 and len(self.roomy) > 1]
+            shapes = self.roomy[-1] if index % 5 == 4 else shapes
         elif index - len(REGIMES) < len(self.odd):
-            shapes = self.odd[index - len(REGIMES)]
-            regime = REGIMES[index % 2]
-        else:
-            return self._mixed(regime, rng)
-        return Case([slot.fill(s, regime, rng) for slot, s in zip(self.slots, shapes, strict=True)], self.context)
-
-    def _mixed(self, regime: Regime, rng: Rng) -> Case:
-        """One input from the regime, and the others ordinary."""
-        chosen = rng.integers(len(self.slots))
-        regimes = [regime if i == chosen else REGIMES[rng.integers(2)] for i in range(len(self.slots))]
+            shapes, regimes = self.odd[index - len(REGIMES)], [REGIMES[index % 2]] * len(self.slots)
+        else:  # one input from the regime, and the others ordinary
+            chosen = rng.integers(len(self.slots))
+            regimes = [regime if i == chosen else REGIMES[rng.integers(2)] for i in range(len(self.slots))]
         return Case(
-            [slot.fill(s, r, rng) for slot, s, r in zip(self.slots, self.roomy[0], regimes, strict=True)], self.context
+            [slot.fill(s, r, rng) for slot, s, r in zip(self.slots, shapes, regimes, strict=True)], self.context
         )
 
     def simpler(self, case: Case) -> Iterator[Case]:
@@ -171,9 +166,13 @@ def _distance_from_roomy(shapes: Shapes) -> float:
     return sum(abs(math.log(max(math.prod(shape), 1) / 6.1)) + shape.count(1) for shape in shapes if shape)
 
 
+def _fits(shape: Shape, x: np.ndarray) -> bool:
+    return x.ndim == len(shape) and all(a <= b for a, b in zip(shape, x.shape, strict=True))
+
+
 def _window(x: np.ndarray, shape: Shape, start: int) -> np.ndarray:
     """Part of an array: a corner if `start` is 0 or -1, and otherwise a run of its elements."""
-    if start <= 0 and x.ndim == len(shape) and all(a <= b for a, b in zip(shape, x.shape, strict=True)):
+    if start <= 0 and _fits(shape, x):
         corner = tuple(slice(b - a, b) if start else slice(a) for a, b in zip(shape, x.shape, strict=True))
         return np.asarray(x[corner])
     size = math.prod(shape)

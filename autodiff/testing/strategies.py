@@ -11,8 +11,8 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from autodiff.testing.packing import inexact
 from autodiff.testing.spaces import Slot
-from autodiff.testing.subject import inexact
 from autodiff.testing.values import REGIMES, rounded, values, within
 from tape.tensor import Tensor, from_numpy
 from tape.types import as_dtype
@@ -58,9 +58,8 @@ def tensors(
             elements = st.booleans() if dtype.kind == "b" else st.integers(min(low, high), high)
             return from_numpy(draw(arrays.arrays(dtype, drawn, elements=elements)))
         regime = draw(st.sampled_from([None] * 6 + REGIMES))
-        full = values(
-            regime or REGIMES[0], np.random.default_rng(draw(st.integers(0, 255))), drawn, dtype, bounds, True
-        )
+        rng = np.random.default_rng(draw(st.integers(0, 255)))
+        full = values(regime or REGIMES[0], rng, drawn, dtype, bounds, closed=True)
         if regime is None:  # eighths, which Hypothesis can shrink one by one
             x = np.asarray(draw(arrays.arrays(np.int16, drawn, elements=st.integers(-800, 800))) / 8)
             x = np.asarray(np.clip(x, min_value, max_value)).astype(dtype)
@@ -83,7 +82,7 @@ def smallest(
 ) -> T | None:
     """What `examine` returns for the simplest example that Hypothesis can find for which it returns anything."""
     found: list[T] = []
-    failing: dict[bytes | str, T] = {}
+    failing: dict[str, T] = {}
     calls_left = SHRINKS
 
     def test(example: Any) -> None:

@@ -1,22 +1,16 @@
 """The kinds of values at which gradient functions go wrong."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from autodiff.testing.subject import limits, widened
+from autodiff.testing.packing import widened
 from tape.schema import Bounds
 from tape.types import KINDS, Shape
 
 Rng = np.random.Generator
-
-
-class Regime(NamedTuple):
-    """`draw(rng, size)` gives a vector. A regime that is `tame` has no zeros, ties or extreme sizes."""
-
-    draw: Callable[[Rng, int], np.ndarray]
-    tame: bool = False
+Regime = Callable[[Rng, int], np.ndarray]  # it draws a vector of a given size
 
 
 def _signs(rng: Rng, size: int) -> np.ndarray:
@@ -24,7 +18,7 @@ def _signs(rng: Rng, size: int) -> np.ndarray:
     return rng.permutation(np.resize([1.0, -1.0], size + 1))[:size]
 
 
-def _between(low: float, high: float, sign: int = 0) -> Callable[[Rng, int], np.ndarray]:
+def _between(low: float, high: float, sign: int = 0) -> Regime:
     """Magnitudes that cover the range evenly on a log scale, one in each part of it."""
 
     def draw(rng: Rng, size: int) -> np.ndarray:
@@ -34,7 +28,7 @@ def _between(low: float, high: float, sign: int = 0) -> Callable[[Rng, int], np.
     return draw
 
 
-def _with(special: list[float], share: float, sign: int = 0) -> Callable[[Rng, int], np.ndarray]:
+def _with(special: list[float], share: float, sign: int = 0) -> Regime:
     """Ordinary numbers, of which one, and about `share` of the rest, are special."""
 
     def draw(rng: Rng, size: int) -> np.ndarray:
@@ -48,46 +42,47 @@ def _tied_at_the_top(rng: Rng, size: int) -> np.ndarray:
     return np.where(rng.permutation(size) < 2, 1.5, _between(0.3, 1.4)(rng, size))
 
 
-REGIMES = [
-    Regime(_between(0.2, 2), tame=True),
-    Regime(_between(0.2, 2, 1), tame=True),
-    Regime(_between(0.2, 2, -1), tame=True),
-    Regime(_between(0.05, 0.95, 1), tame=True),
-    Regime(_between(1, 4), tame=True),
-    Regime(_between(3, 12)),
-    Regime(_with([0], 0)),
-    Regime(_with([0], 0.5)),
-    Regime(_with([0], 1)),
-    Regime(_with([0], 0, 1)),
-    Regime(_with([1.5], 0.6)),
-    Regime(_with([0.5], 1)),
-    Regime(_tied_at_the_top),
-    Regime(_with([-2, -1, 0, 1, 2, 3], 1)),
-    Regime(_with([1], 0.3, 1)),
-    Regime(_with([-1, 1], 0.3)),
-    Regime(_between(10, 60, 1)),
-    Regime(_between(10, 60, -1)),
-    Regime(_between(90, 110, 1)),
-    Regime(_between(60, 300, -1)),
-    Regime(_between(750, 760, 1)),
-    Regime(_between(750, 760, -1)),
-    Regime(_between(30, 3000)),
-    Regime(_between(1e3, 1e7)),
-    Regime(_between(1e7, 1e12)),
-    Regime(_between(1e11, 1e12, 1)),
-    Regime(_between(0.01, 0.3)),
-    Regime(_between(1e-4, 1e-2)),
-    Regime(_between(1e-7, 1e-4)),
-    Regime(_between(1e-10, 1e-7, 1)),
-    Regime(_between(1e-13, 1e-11)),
-    Regime(_between(1e-15, 1e-13, 1)),
-    Regime(_between(1e-15, 1e12)),
-    Regime(_between(1e-3, 1e3, 1)),
-    Regime(lambda rng, size: 1 - _between(1e-9, 1e-2, 1)(rng, size)),
-    Regime(lambda rng, size: 1 + _between(1e-9, 1e-2, 1)(rng, size)),
-    Regime(lambda rng, size: rng.uniform(-8, 8, size)),
-    Regime(_between(0.3, 8), tame=True),
+REGIMES: list[Regime] = [
+    _between(0.2, 2),
+    _between(0.2, 2, 1),
+    _between(0.2, 2, -1),
+    _between(0.05, 0.95, 1),
+    _between(1, 4),
+    _between(3, 12),
+    _with([0], 0),
+    _with([0], 0.5),
+    _with([0], 1),
+    _with([0], 0, 1),
+    _with([1.5], 0.6),
+    _with([0.5], 1),
+    _tied_at_the_top,
+    _with([-2, -1, 0, 1, 2, 3], 1),
+    _with([1], 0.3, 1),
+    _with([-1, 1], 0.3),
+    _between(10, 60, 1),
+    _between(10, 60, -1),
+    _between(90, 110, 1),
+    _between(60, 300, -1),
+    _between(750, 760, 1),
+    _between(750, 760, -1),
+    _between(30, 3000),
+    _between(1e3, 1e7),
+    _between(1e7, 1e12),
+    _between(1e11, 1e12, 1),
+    _between(0.01, 0.3),
+    _between(1e-4, 1e-2),
+    _between(1e-7, 1e-4),
+    _between(1e-10, 1e-7, 1),
+    _between(1e-13, 1e-11),
+    _between(1e-15, 1e-13, 1),
+    _between(1e-15, 1e12),
+    _between(1e-3, 1e3, 1),
+    lambda rng, size: 1 - _between(1e-9, 1e-2, 1)(rng, size),
+    lambda rng, size: 1 + _between(1e-9, 1e-2, 1)(rng, size),
+    lambda rng, size: rng.uniform(-8, 8, size),
+    _between(0.3, 8),
 ]
+TAME = [*REGIMES[:5], REGIMES[-1]]  # with no zeros, ties or extreme sizes
 
 
 def within(x: np.ndarray, bounds: Bounds, closed: bool) -> np.ndarray:
@@ -120,8 +115,8 @@ def values(
 ) -> np.ndarray:
     """An array of floats from the regime, within the bounds."""
     size = int(np.prod(shape))
-    largest = limits(dtype)[2] ** 0.5
-    x = _confined(np.clip(regime.draw(rng, size), -largest, largest), bounds).astype(dtype)
+    largest = float(ml_dtypes.finfo(dtype).max) ** 0.5
+    x = _confined(np.clip(regime(rng, size), -largest, largest), bounds).astype(dtype)
     if not (inside := within(x, bounds, closed)).all():  # they were at an edge, or have been rounded onto it
         x = np.where(inside, x, _confined(np.ones(size) * 0.75, bounds).astype(dtype))
     if KINDS[dtype] == "c":

@@ -1,0 +1,38 @@
+"""Counting a function's ops, so that one that does not end at the checker's inputs is stopped."""
+
+import math
+from typing import Any
+
+from tape.listeners import Stretch
+from tape.log import Listening, Value, next_id
+from tape.tensor import Tensor
+
+MAX_OPS = 200_000  # for a run whose usual length is not known yet
+
+
+class Runaway(RuntimeError):
+    """A loop that ends at the user's inputs seems not to end at the checker's."""
+
+
+class Meter(Listening):
+    """Counts the ops in its `with` block, and raises Runaway once they pass the limit.
+
+    It also notes each older tensor that is assigned to, with the Value that it had.
+    """
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self.limit, self.count, self.first_id = limit, 0, next_id()
+        self.assigned: dict[int, tuple[Tensor, Value]] = {}
+
+    def rebinding(self, handle: Tensor) -> None:
+        if handle._identity() < self.first_id:
+            self.assigned.setdefault(id(handle), (handle, handle._value))
+
+    def absorb(self, stretch: Stretch, values: Any) -> None:
+        self.count += len(stretch.nodes)
+        if self.count > self.limit:
+            self.limit = math.inf
+            raise Runaway(f"the function was still running after {self.count} ops")
+
+    def follows(self, value: Value) -> bool:
+        return False
