@@ -75,18 +75,17 @@ def _export(options: argparse.Namespace) -> str | bytes:
     return exported.mlir_module() if text else bytes(exported.serialize())
 
 
+def _described(default: Any) -> dict[str, Any]:
+    if default is attrs.REQUIRED:
+        return {"required": True}
+    return {"derived": default.text} if isinstance(default, attrs.Derived) else {"default": default}
+
+
 def _ops(options: argparse.Namespace) -> str:
     rows: list[dict[str, Any]] = []
     for schema in map(op_schema, options.names or [name for name in list_ops() if name not in reader.LOCAL_OPS]):
         defaults = {} if schema.user_defined else attrs.declared(schema)
-        described = {
-            name: {"required": True}
-            if default is attrs.REQUIRED
-            else {"derived": default.text}
-            if isinstance(default, attrs.Derived)
-            else {"default": default}
-            for name, default in defaults.items()
-        }
+        described = {name: _described(default) for name, default in defaults.items()}
         rows.append({"op": schema.name, "inputs": schema.arity, "attrs": described, "gradient": schema.name in RULES})
     if options.json:
         return json.dumps(rows, indent=1) + "\n"
@@ -120,12 +119,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command("grad", _grad, "write the graph from the inputs and the outputs' gradients to the inputs' gradients")
     run = command("run", _run, "compute a graph's outputs, as JSON")
-    run.add_argument(
-        "inputs",
-        nargs="?",
-        default=STREAM,
-        help="JSON with the inputs, in order or by name; by default, standard input",
-    )
+    run.add_argument("inputs", nargs="?", default=STREAM, help="JSON, in order or by name; by default, standard input")
     command("show", _show, "list a graph's ops, or draw them").add_argument("--svg", action="store_true", help="draw")
     exporting = command("export", _export, "write StableHLO, as bytes for jax.export.deserialize")
     exporting.add_argument("--platforms", default="cpu,cuda,tpu", help="by default, cpu,cuda,tpu")

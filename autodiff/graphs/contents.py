@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from autodiff.graphs.formulas import requirements, solve
+from autodiff.graphs.guarding import guarded
 from autodiff.graphs.rewriting import specialised
-from autodiff.graphs.specs import requirements, solve
-from autodiff.graphs.validation import guarded
 from autodiff.trees import Structure
 from tape.graph import Graph
 from tape.sizes import Symbol, evaluate, require
@@ -34,9 +34,9 @@ class Contents(NamedTuple):
         """The graph for arguments of these types, which may have unknown sizes of their own."""
         declared = self.input_types
         for name, wanted, given in zip(self.names, declared, types, strict=False):
-            if (wanted.ndim, wanted.dtype) != (given.ndim, given.dtype):
-                if wanted.ndim != given.ndim:
-                    raise ValueError(f"the graph's input {name} is {wanted}, and got {given}")
+            if wanted.ndim != given.ndim:
+                raise ValueError(f"the graph's input {name} is {wanted}, and got {given}")
+            if wanted.dtype != given.dtype:
                 raise TypeError(f"the graph's input {name} is {wanted}, and got {given}. Convert it with astype.")
         pairs = [pair for a, b in zip(declared, types, strict=True) for pair in zip(a.shape, b.shape, strict=True)]
         values = solve(pairs, self.symbols)
@@ -49,7 +49,7 @@ class Contents(NamedTuple):
         inputs = [type_of(b.shape, a.dtype, b.device, a.weak) for a, b in zip(declared, types, strict=True)]
         graph = self.graph
         if values or tuple(inputs) != declared:
-            graph = specialised(graph, lambda size: evaluate(size, values), inputs)
+            graph = specialised(graph, values, inputs)
         return graph if self.trusted else guarded(graph)
 
 

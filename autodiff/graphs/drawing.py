@@ -19,6 +19,15 @@ MAX_TEXT = 44
 MAX_TERMINALS = 24  # more inputs or outputs than this are merged by type
 MAX_BLOCK_EDGES = 3
 
+FONT = 'fontname="Helvetica,Arial,sans-serif", fontsize=11'
+STYLE = f"""
+graph [bgcolor=transparent, {FONT}, fontcolor="{GREY}", color="{GREY}", style=rounded, labeljust=l, labelloc=t,
+       ranksep=0.25, nodesep=0.25, nslimit=4, newrank=true]
+node [shape=box, style="filled,rounded", {FONT}, fontcolor="#0f172a", height=0.3, margin="0.12,0.04"]
+edge [color="{GREY}", arrowsize=0.6]
+"""
+LEGEND = f'<font color="{FORWARD[1]}">forward</font>, <font color="{BACKWARD[1]}">backward (dashed)</font>'
+
 
 def _label(title: str, *details: str) -> str:
     def text(line: str) -> str:
@@ -26,9 +35,8 @@ def _label(title: str, *details: str) -> str:
         line = line if len(line) <= MAX_TEXT else line[: MAX_TEXT - 1] + "…"
         return html.escape(line).replace("\\", "\\\\") or " "  # Graphviz reads \N and others, even here
 
-    return (
-        f"<<b>{text(title)}</b>" + "".join(f'<br/><font point-size="9">{text(line)}</font>' for line in details) + ">"
-    )
+    below = "".join(f'<br/><font point-size="9">{text(line)}</font>' for line in details)
+    return f"<<b>{text(title)}</b>{below}>"
 
 
 def _settings(node: Node) -> list[str]:
@@ -94,6 +102,19 @@ class _Picture:
             numbers[key] = number
         return numbers
 
+    def inputs(self) -> None:
+        """Those that the repeats of one box take in turn, such as each layer's weights, are drawn as one."""
+        groups: dict[Any, list[tuple[str, Value]]] = {}
+        for value in (*self.listing.inputs, *self.listing.constants):
+            key: Any = value
+            if user := next((node for node in self.listing.consumers(value) if node.outputs), None):
+                box = self.boxes[number := self.places[user.outputs[0]]]
+                if len(box.nodes) > 1:
+                    key = number if box.block else (number, value.type, user.inputs.index(value))
+            groups.setdefault(key, []).append((value.name, value))
+        for key, number in self.terminals(groups, "inputs").items():
+            self.places.update((value, number) for _, value in groups[key])
+
     def edges(self) -> None:
         for number, box in enumerate(self.boxes):
             sources = Counter(self.places[v] for node in box.nodes for v in node.inputs if v in self.places)
@@ -117,18 +138,7 @@ class _Picture:
         results += [(f"new {constant.name}", value) for constant, value in listing.updates.items()]
         returned = {value for _, value in results}
         self.ops(folded([node for node in listing.nodes if node.op != "Const" or node.outputs[0] in returned]))
-
-        # Inputs that the repeats of one box take in turn, such as each layer's weights, are drawn as one.
-        sources, inputs = (*listing.inputs, *listing.constants), dict[Any, list[tuple[str, Value]]]()
-        for value in sources:
-            key: Any = value
-            for user in [node for node in listing.consumers(value) if node.outputs][:1]:
-                box = self.boxes[number := self.places[user.outputs[0]]]
-                if len(box.nodes) > 1:
-                    key = number if box.block else (number, value.type, user.inputs.index(value))
-            inputs.setdefault(key, []).append((value.name, value))
-        for key, number in self.terminals(inputs, "inputs").items():
-            self.places.update((value, number) for _, value in inputs[key])
+        self.inputs()
         self.edges()
         outputs: dict[Any, list[tuple[str, Value]]] = {}
         for name, value in results:
@@ -137,21 +147,8 @@ class _Picture:
 
         caption = f"{len(listing.nodes):,} ops"
         if any(node.backward for node in listing.nodes):
-            caption += (
-                f': <font color="{FORWARD[1]}">forward</font>, <font color="{BACKWARD[1]}">backward (dashed)</font>'
-            )
-        font = 'fontname="Helvetica,Arial,sans-serif"'
-        return "\n".join(
-            [
-                f'digraph "graph" {{ graph [bgcolor=transparent, {font}, fontsize=11, fontcolor="{GREY}",',
-                f'color="{GREY}",',
-                "style=rounded, labeljust=l, labelloc=t, ranksep=0.25, nodesep=0.25, nslimit=4, newrank=true]",
-                f'node [shape=box, style="filled,rounded", {font}, fontsize=11, fontcolor="#0f172a", height=0.3,',
-                f'margin="0.12,0.04"] edge [color="{GREY}", arrowsize=0.6]',
-                *self.lines,
-                f"label=<{caption}> }}",
-            ]
-        )
+            caption += f": {LEGEND}"
+        return "\n".join(['digraph "graph" {', STYLE, *self.lines, f"label=<{caption}>", "}"])
 
 
 @functools.cache

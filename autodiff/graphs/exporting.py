@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from autodiff.graphs.contents import Contents
+from autodiff.graphs.formulas import assume_positive, renewed, requirements, sizes_of
 from autodiff.graphs.graph import Graph
+from autodiff.graphs.guarding import guarded
 from autodiff.graphs.rewriting import portable, specialised
-from autodiff.graphs.specs import assume_positive, requirements
-from autodiff.graphs.validation import guarded
 from backends.binding import XLA
 from backends.devices import runtime
 from backends.lowering import lower, pinned_settings, with_flag
 from backends.rewrites import simplified
 from tape import graph as graphs
 from tape.errors import TraceError
-from tape.sizes import PositivePart, Size, Symbol, evaluate, require
+from tape.sizes import PositivePart, Size, Symbol, evaluate
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -69,9 +69,9 @@ def export(graph: Graph, platforms: Sequence[str] = ("cpu", "cuda", "tpu"), *, r
 
 def _large_enough(program: graphs.Graph, least: dict[Symbol, int]) -> dict[Symbol, int]:
     """Sizes from which no slice is cut short."""
-    twins = {symbol: Symbol(symbol.name, bound) for symbol, bound in least.items()}
+    twins = renewed(list(least), least)
     for size in {n for s in program.signatures() for t in s.outputs for n in t.shape if type(n) is Size}:
-        twin = evaluate(size, {symbol: twin.size for symbol, twin in twins.items()})
+        twin = evaluate(size, sizes_of(twins))
         for factor in chain.from_iterable(getattr(twin, "terms", ())):
             assume_positive(factor, 1)
     return {symbol: twin.least for symbol, twin in twins.items()}
@@ -80,18 +80,15 @@ def _large_enough(program: graphs.Graph, least: dict[Symbol, int]) -> dict[Symbo
 def _exported(
     contents: Contents, program: graphs.Graph, least: dict[Symbol, int], platforms: Sequence[str], return_ok: bool
 ) -> Any:
-    twins = {symbol: Symbol(symbol.name, bound) for symbol, bound in least.items()}
-    sizes = {symbol: twin.size for symbol, twin in twins.items()}
-    for formula, bound in requirements(contents.symbols):
-        require(evaluate(formula, sizes) - bound)
-    program = specialised(program, lambda size: evaluate(size, sizes))
+    twins = renewed(contents.symbols, least)
+    program = specialised(program, sizes_of(twins))
     program = program if contents.trusted else guarded(program)
 
     symbols = list(twins.values())
     constraints = [f"{_spelt(formula)} >= {bound}" for formula, bound in requirements(symbols)]
     dimensions = jax.export.symbolic_shape(", ".join(map(str, symbols)), constraints=constraints) if symbols else ()
     values = dict(zip(symbols, dimensions, strict=True))
-    program = specialised(program, lambda size: evaluate(size, values, jax.core.max_dim))
+    program = specialised(program, values, maximum=jax.core.max_dim)
     constants = [x._array() for x in contents.constants]
 
     def exported(*arguments: Any) -> Any:

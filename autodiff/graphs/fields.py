@@ -1,8 +1,8 @@
 """Taking values out of parsed JSON, with errors that say where and what."""
 
-import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from reprlib import repr as shown
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,6 @@ def located(place: str) -> Iterator[None]:
         yield
     except (ValueError, TypeError, LookupError, ArithmeticError, TraceError) as error:
         raise GraphFormatError(f"{place}: {error}") from None
-
-
-def shown(value: Any) -> str:
-    return reprlib.repr(value)
 
 
 def expect(value: Any, kind: type, what: str) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 from autodiff.graphs import drawing, nesting, reader, storage, writer
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.fields import GraphFormatError, located
+from autodiff.graphs.formulas import requirements
 from autodiff.graphs.gradient import gradient
 from autodiff.graphs.listing import Listing, Node, Value
-from autodiff.graphs.specs import requirements
 from autodiff.trees import flatten_any
 from tape import ops
 from tape.cache import Cache
@@ -115,14 +115,13 @@ class Graph:
         is_gradient = self._contents.first_backward is not None and len(self.outputs) <= len(self.inputs)
         return drawing.svg(self._listing, len(self.outputs) * is_gradient)
 
-    def _repr_svg_(self) -> str:
-        return self.to_svg()
+    _repr_svg_ = to_svg
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         lines = repr(self).splitlines()  # a notebook stores this text beside the picture
-        printer.text(
-            "\n".join(lines if len(lines) <= 60 else [*lines[:40], f"    ... {len(lines) - 41} more", lines[-1]])
-        )
+        if len(lines) > 60:
+            lines[40:-1] = [f"    ... {len(lines) - 41} more"]
+        printer.text("\n".join(lines))
 
     def __repr__(self) -> str:
         needs = [f"\n    # needs {formula} >= {least}" for formula, least in requirements(self._contents.symbols)]

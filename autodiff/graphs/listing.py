@@ -13,6 +13,7 @@ from autodiff.graphs.specs import TensorSpec
 from tape.graph import Graph
 from tape.schema import ITEM, Signature
 from tape.sizes import Size
+from tape.tensor import Tensor
 from tape.types import Type
 
 
@@ -119,19 +120,19 @@ class Listing:
         if not isinstance(value, Value):
             raise TypeError(f"expected a value, such as graph.inputs[0] or node.outputs[0], not {type(value).__name__}")
         node = value.producer
-        if node not in self.nodes[node.index : node.index + 1] if node else value not in self.inputs + self.constants:
+        own = node in self.nodes[node.index : node.index + 1] if node else value in self.inputs + self.constants
+        if not own:
             raise ValueError(f"{value} belongs to another graph")
         return value
 
     def __repr__(self) -> str:
         lines = [f"graph({', '.join(map(repr, self.inputs))}):", *[f"{value} = constant" for value in self.constants]]
+        first_backward = next((node for node in self.nodes if node.backward), None)
         for node in self.nodes:
-            lines += ["# backward"] * (node.backward and not (node.index and self.nodes[node.index - 1].backward))
-            lines.append(repr(node))
+            lines += ["# backward", repr(node)] if node is first_backward else [repr(node)]
         lines += [f"{constant.name} <- {value.name}" for constant, value in self.updates.items()]
-        return "\n    ".join(
-            line.replace("\n", "\n    ") for line in [*lines, f"return {', '.join(v.name for v in self.outputs)}"]
-        )
+        lines.append(f"return {', '.join(value.name for value in self.outputs)}")
+        return "\n".join(lines).replace("\n", "\n    ")
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:
@@ -144,3 +145,7 @@ def distinct_names(names: Iterable[str]) -> list[str]:
             name = f"{base}.{taken[base]}"
         taken[name] = 0
     return list(taken)
+
+
+def constant_name(x: Tensor) -> str:
+    return str(getattr(x, "name", None) or "constant")

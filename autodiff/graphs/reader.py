@@ -5,17 +5,17 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.graphs import attrs, nesting, numbers
+from autodiff.graphs import attr_json, nesting, numbers
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.fields import GraphFormatError, dtype_named, expect, located, members, shown
+from autodiff.graphs.formulas import check_solvable, parse_size
 from autodiff.graphs.listing import distinct_names
 from autodiff.graphs.rewriting import Rewriter
-from autodiff.graphs.specs import check_solvable, parse_size
 from autodiff.graphs.validation import check_inputs, check_outputs, check_type
 from gradients.registry import op_schema
 from tape.graph import Graph
 from tape.schema import Schema
-from tape.sizes import Symbol, require
+from tape.sizes import Symbol, holds_unknown, require
 from tape.tensor import Tensor, from_numpy
 from tape.types import Type, type_of
 from tape.variable import Variable
@@ -83,12 +83,12 @@ class _Reader:
         constants = self._constants(declared, document.get("constants", []))
         sources = [*[inputs[index] for index in order], *declared]
         builder, positions = self._nodes(sources, document["nodes"])
-        outputs = self._named(document["outputs"], positions, "outputs")
+        outputs = _named(document["outputs"], positions, "outputs")
         with located("result"):
             default = 0 if len(outputs) == 1 else list(range(len(outputs)))
             order, result = nesting.from_json(document.get("result", default), len(outputs))
         updates = expect(document.get("updates", {}), dict, "updates")
-        targets, values = (self._named(list(names), positions, "updates") for names in (updates, updates.values()))
+        targets, values = (_named(list(names), positions, "updates") for names in (updates, updates.values()))
         for name, target, value in zip(updates, targets, values, strict=True):
             if not len(inputs) <= target < len(sources) or builder.type(target) is not builder.type(value):
                 raise GraphFormatError(f"updates: {shown(name)} must be a constant, and keep its shape and dtype")
@@ -159,7 +159,7 @@ class _Reader:
         constants = []
         for (name, type_), item in zip(declared, items, strict=True):
             with located(f"constant {shown(name)}"):
-                if type(type_.size) is not int or not all(type(size) is int for size in type_.shape):
+                if holds_unknown(type_.shape):
                     raise ValueError("its shape must be known")
                 constants.append(from_numpy(numbers.decoded(item, type_.dtype, type_.shape)))
         return constants
@@ -171,7 +171,7 @@ class _Reader:
         members(value, "a body", ["inputs", "nodes", "outputs"])
         builder, positions = self._nodes(self._declarations(value["inputs"], "input"), value["nodes"])
         self.depth -= 1
-        return Graph(builder.nodes, builder.arity, self._named(value["outputs"], positions, "outputs"))
+        return Graph(builder.nodes, builder.arity, _named(value["outputs"], positions, "outputs"))
 
     def _nodes(self, sources: Sequence[tuple[str, Type]], nodes: Any) -> tuple[Rewriter, dict[str, int]]:
         builder, positions = Rewriter([type_ for _, type_ in sources]), dict[str, int]()
@@ -188,13 +188,12 @@ class _Reader:
         schema, given = op_schema(expect(node["op"], str, "op")[:80]), node.get("attrs", {})
         if schema.name in LOCAL_OPS:
             raise ValueError("this op cannot be in a file")
-        operands = self._named(node.get("inputs", []), positions, "inputs")
+        operands = _named(node.get("inputs", []), positions, "inputs")
         inputs = list(map(builder.type, operands))
         if schema.arity not in (None, len(inputs)) or not (inputs or schema.arity == 0 or schema.name == "Scan"):
-            raise ValueError(
-                f"it takes {'some' if schema.arity is None else schema.arity} inputs, and got {len(inputs)}"
-            )
-        internal = attrs.from_json(schema, given, inputs, self, place)
+            wanted = "some" if schema.arity is None else schema.arity
+            raise ValueError(f"it takes {wanted} inputs, and got {len(inputs)}")
+        internal = attr_json.from_json(schema, given, inputs, self, place)
         if schema.user_defined:  # 1, 1.0 and true are different attrs, but equal keys
             schema = self.variants.setdefault(f"{schema.name}{given}", copy.copy(schema))
         check_inputs(schema, inputs, internal)
@@ -209,11 +208,12 @@ class _Reader:
             raise ValueError(f"it has {count} outputs, and {len(node['outputs'])} are named")
         _define(node["outputs"], position + (made.items is not None), positions)
 
-    def _named(self, names: Any, positions: dict[str, int], what: str) -> list[int]:
-        for name in expect(names, list, what):
-            if expect(name, str, f"each of {what}") not in positions:
-                raise GraphFormatError(f"{what}: no input, constant or earlier node is named {shown(name)}")
-        return [positions[name] for name in names]
+
+def _named(names: Any, positions: dict[str, int], what: str) -> list[int]:
+    for name in expect(names, list, what):
+        if expect(name, str, f"each of {what}") not in positions:
+            raise GraphFormatError(f"{what}: no input, constant or earlier node is named {shown(name)}")
+    return [positions[name] for name in names]
 
 
 def _define(names: Sequence[Any], first: int, positions: dict[str, int]) -> None:

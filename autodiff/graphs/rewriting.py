@@ -1,6 +1,6 @@
 """Building a graph again op by op, with every type inferred afresh."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tape.graph import Graph, Node
@@ -9,7 +9,7 @@ from tape.ops.creation import SIZE
 from tape.ops.sharding import SHARD
 from tape.recorder import IDENTITY
 from tape.schema import ITEM, TO_DEVICE, Schema, input_node, signature
-from tape.sizes import Size
+from tape.sizes import Size, Symbol, evaluate, larger
 from tape.tracing import CONSTANT, constant_attrs
 from tape.types import Type, bool_, type_of
 
@@ -44,23 +44,19 @@ def with_graphs(attrs: dict[str, Any], rewrite: Callable[[Graph], Graph]) -> dic
     return {name: rewrite(value) if isinstance(value, Graph) else value for name, value in attrs.items()}
 
 
-def count_ops(nodes: Sequence[Node], arity: int) -> int:
-    return sum(node[0].schema is not ITEM for node in nodes[arity:])
-
-
 class _Specialiser(Rewriter):
-    def __init__(self, inputs: Sequence[Type], value_of: Callable[[Size], Any]) -> None:
-        self.value_of = value_of
+    def __init__(self, inputs: Sequence[Type], values: Mapping[Symbol, Any], maximum: Callable[..., Any]) -> None:
+        self.values, self.maximum = values, maximum
         super().__init__([self._bound(type_) for type_ in inputs])
 
     def _bound(self, value: Any) -> Any:
         if type(value) is Size:
-            return self.value_of(value)
+            return evaluate(value, self.values, self.maximum)
         if type(value) is tuple:
             return tuple(map(self._bound, value))
         if isinstance(value, Type):
             return type_of(self._bound(value.shape), value.dtype, value.device, value.weak)
-        return specialised(value, self.value_of) if isinstance(value, Graph) else value
+        return specialised(value, self.values, maximum=self.maximum) if isinstance(value, Graph) else value
 
     def op(self, schema: Schema, operands: Sequence[int], attrs: dict[str, Any]) -> int:
         attrs = {name: self._bound(value) for name, value in attrs.items()}
@@ -69,12 +65,14 @@ class _Specialiser(Rewriter):
         return super().op(schema, operands, attrs)
 
 
-def specialised(graph: Graph, value_of: Callable[[Size], Any], inputs: Sequence[Type] = ()) -> Graph:
-    """The graph with each unknown size replaced, and its first inputs on the devices of `inputs`."""
+def specialised(
+    graph: Graph, values: Mapping[Symbol, Any], inputs: Sequence[Type] = (), maximum: Callable[..., Any] = larger
+) -> Graph:
+    """The graph with these values for its symbols, and its first inputs on the devices of `inputs`."""
     types = list(graph.input_types)
     for index, given in enumerate(inputs):
         types[index] = type_of(types[index].shape, given.dtype, given.device, given.weak)
-    return _Specialiser(types, value_of).rewritten(graph)
+    return _Specialiser(types, values, maximum).rewritten(graph)
 
 
 class _Tidier(Rewriter):

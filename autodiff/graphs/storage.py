@@ -18,9 +18,8 @@ def _locate(path: Path) -> tuple[Any, str]:
     if "://" not in text:  # fsspec would read "::" in a plain path as a chain of file systems
         return None, os.path.expanduser(text)
     system, inner = fsspec.core.url_to_fs(text)
-    return None if "file" in (
-        [system.protocol] if isinstance(system.protocol, str) else system.protocol
-    ) else system, inner
+    protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
+    return None if "file" in protocols else system, inner
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

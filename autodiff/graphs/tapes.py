@@ -18,19 +18,15 @@ from tape.tracing import CONSTANT, constant_attrs
 from tape.types import OPAQUE
 
 
-def recorded(tape: Tape) -> tuple[Contents, int]:
-    """The tape's ops, and how many of their inputs it watched: those come first.
-
-    A tape does not keep the arrays that it met, so each is an input. The outputs are what no op used.
-    """
+def _nodes(tape: Tape) -> tuple[list[Node], dict[int, int]]:
+    """The tape's ops, and the position among them of each Value's id."""
     tape.log.sync()
     nodes: list[Node] = []
-    places: dict[int, int] = {}  # by a Value's id
+    places: dict[int, int] = {}
     numbers = iter(tape.numbers)
     for stretch, ids in tape.seen:
-        id_at = dict(
-            zip((*stretch.inputs, *range(stretch.start, stretch.start + len(stretch.nodes))), ids, strict=True)
-        )
+        positions = [*stretch.inputs, *range(stretch.start, stretch.start + len(stretch.nodes))]
+        id_at = dict(zip(positions, ids, strict=True))
         for position, (op, *operands) in enumerate(stretch.nodes, stretch.start):
             if op.schema is NUMBER:
                 node: Node = (signature(CONSTANT, (), **constant_attrs(next(numbers), op.type)),)
@@ -47,7 +43,15 @@ def recorded(tape: Tape) -> tuple[Contents, int]:
                 node = (op, *[places[id_at[operand]] for operand in operands])
             places[id_at[position]] = len(nodes)
             nodes.append(node)
+    return nodes, places
 
+
+def recorded(tape: Tape) -> tuple[Contents, int]:
+    """The tape's ops, and how many of their inputs it watched: those come first.
+
+    A tape does not keep the arrays that it met, so each is an input. The outputs are what no op used.
+    """
+    nodes, places = _nodes(tape)
     entered = [position for position, node in enumerate(nodes) if node[0].schema is INPUT]
     watched = [places[id_] for id_ in tape.watched if id_ in places and nodes[places[id_]][0].schema is INPUT]
     inputs = list(dict.fromkeys([*watched, *entered]))
@@ -73,5 +77,5 @@ def picture(tape: Tape) -> str:
     contents, watched = recorded(tape)
     if watched:
         with suppress(GradientError, TraceError):
-            return svg(Graph(gradient(contents, watched, keep_results=True))._listing, watched)
+            return svg(Graph(gradient(contents, watched))._listing, watched)
     return Graph(contents).to_svg()

@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
-from autodiff.graphs import attrs, nesting, numbers
+from autodiff.graphs import attr_json, nesting, numbers
 from autodiff.graphs.contents import Contents
+from autodiff.graphs.formulas import requirements
 from autodiff.graphs.listing import Listing, Value
 from autodiff.graphs.reader import FORMAT, VERSION
 from autodiff.graphs.rewriting import portable
-from autodiff.graphs.specs import requirements
 
 
-def declaration(value: Value) -> dict[str, Any]:
+def _declaration(value: Value) -> dict[str, Any]:
     shape = [size if type(size) is int else str(size) for size in value.type.shape]
     return {"name": value.name, "dtype": value.dtype.name, "shape": shape} | ({"weak": True} if value.type.weak else {})
 
@@ -19,11 +19,11 @@ def declaration(value: Value) -> dict[str, Any]:
 def _body(listing: Listing) -> dict[str, Any]:
     nodes = []
     for node in listing.nodes:
-        written = attrs.to_json(node.signature, lambda graph: _body(Listing(graph)))
+        written = attr_json.to_json(node.signature, lambda graph: _body(Listing(graph)))
         names = {"inputs": [value.name for value in node.inputs], "outputs": [value.name for value in node.outputs]}
         nodes.append({"op": node.op} | names | ({"attrs": written} if written else {}))
     outputs = [value.name for value in listing.outputs]
-    return {"inputs": list(map(declaration, listing.inputs)), "nodes": nodes, "outputs": outputs}
+    return {"inputs": list(map(_declaration, listing.inputs)), "nodes": nodes, "outputs": outputs}
 
 
 def write(contents: Contents) -> str:
@@ -33,7 +33,7 @@ def write(contents: Contents) -> str:
     pairs = zip(listing.constants, contents.constants, strict=True)
     optional = {
         "requires": [f"{formula} >= {least}" for formula, least in requirements(contents.symbols)],
-        "constants": [declaration(value) | numbers.encoded(x._array()) for value, x in pairs],
+        "constants": [_declaration(value) | numbers.encoded(x._array()) for value, x in pairs],
         "updates": {constant.name: value.name for constant, value in listing.updates.items()},
     }
     document = {"format": FORMAT, "version": VERSION, "inputs": body["inputs"]}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from autodiff.graphs.specs import parse_size
+from autodiff.graphs.formulas import parse_size
 from tape.sizes import Symbol, evaluate, slice_range, unknown_sizes
 
 W = np.random.default_rng(0).normal(size=(4, 4))
