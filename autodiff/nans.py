@@ -12,7 +12,7 @@ from backends.numpy import QUIET
 from tape.errors import Failure, GradientError, user_line
 from tape.log import Log, Value, thread
 from tape.ops.arithmetic import WHERE
-from tape.ops.control import CUSTOM_GRADIENT
+from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT
 from tape.recorder import intercepting
 from tape.schema import Signature, signature
 from tape.tensor import Tensor
@@ -21,6 +21,7 @@ from tape.types import OPAQUE, float64, type_of
 __all__ = ["NonFiniteError", "detect_nans"]
 
 NOBODY = np.inf  # the blame of a finite element
+MARKERS = (CHECKPOINT, CUSTOM_GRADIENT)  # their first inputs are their results
 
 
 class NonFiniteError(FloatingPointError, GradientError):
@@ -69,15 +70,16 @@ class _Detector:
         self.unused -= values
         arrays = [array for array in map(_data, values) if array is not None]
         name = op.attrs["name"] if op.schema is CUSTOM_GRADIENT else op.schema.name
+        is_marker = op.schema in MARKERS
         call = _Call(
-            name, user_line(), arrays[op.attrs.get("count", 0) if op.items else 0 :], op.schema.kind == "elementwise"
+            name, user_line(), arrays[op.attrs["count"] if is_marker else 0 :], op.schema.kind == "elementwise"
         )
         for index, x in enumerate([result] if op.items is None else result):
             if self.log.listeners and thread.differentiating is None:
                 self.calls[x._value.id] = call
             made = _data(x._value) if x.type.inexact else None
             if made is not None and not np.isfinite(made).all():
-                own = values[index : index + 1] if "count" in op.attrs and op.items else values
+                own = values[index : index + 1] if is_marker else values
                 self._blame(x._value, made, QUIET.copy().run(self._inherited, op, own, made), call, arrays)
         return result
 
@@ -88,11 +90,11 @@ class _Detector:
             return np.full(made.shape, NOBODY)
         blames = [np.full(v.type.shape, NOBODY) if b is None else b for v, b in zip(values, known, strict=True)]
         if op.schema is WHERE or (op.schema.kind == "movement" and not op.attrs.get("add")):
-            moved = [not v.type.inexact or (op.schema is WHERE and i == 0) for i, v in enumerate(values)]
-            operands = [_data(v) if stays else b for v, b, stays in zip(values, blames, moved, strict=True)]
+            kept = [not v.type.inexact or (op.schema is WHERE and i == 0) for i, v in enumerate(values)]
+            operands = [_data(v) if stays else b for v, b, stays in zip(values, blames, kept, strict=True)]
             types = tuple(type_of(x.shape, x.dtype) for x in operands)  # type: ignore[union-attr]
             return np.asarray(computed(signature(op.schema, types, **op.attrs), *operands), float64)
-        if op.schema.kind == "elementwise" or ("count" in op.attrs and op.items):
+        if op.schema.kind == "elementwise" or op.schema in MARKERS:
             return np.minimum.reduce(np.broadcast_arrays(*blames, np.full(made.shape, NOBODY)))
         if op.schema.kind == "reduction":
             return blames[0].min(op.attrs["axes"], initial=NOBODY)
@@ -128,11 +130,9 @@ class _Detector:
 def _error(origin: _Origin) -> NonFiniteError:
     call, index = origin.call, tuple(int(i) for i in np.argwhere(origin.where)[0])
     what = "NaN" if np.isnan(origin.made[index]) else f"an infinity ({origin.made[index]})"
-    who = (
-        f"the gradient of {call.name}, in the backward pass or forward mode,"
-        if origin.backward
-        else f"{call.name}, in the forward pass,"
-    )
+    who = f"{call.name}, in the forward pass,"
+    if origin.backward:
+        who = f"the gradient of {call.name}, in the backward pass or forward mode,"
     extent = f"{origin.where.sum()} of {origin.where.size} elements, first at index {index}"
     lines = [f"{who} made {what} that reaches the result: {extent}."]
     if call.line:

@@ -35,6 +35,11 @@ def test_only_what_reaches_the_result_is_blamed():
     assert caught(lambda: ad.where(x < 0, 0, ad.sqrt(x)) * ad.exp(1000 * x)).op == "Exp"
 
 
+def test_a_users_attr_named_count_does_not_shift_the_blame(registry):
+    copies = ad.define_op("Copies")(lambda xp, x, *, count: (x,) * count)
+    assert caught(lambda: copies(ad.sqrt(X), count=2)[1].numpy()).op == "Sqrt"
+
+
 def test_masked_nans_and_infinities_given_on_purpose_pass():
     with ad.detect_nans():
         gradient = ad.grad(lambda x: ad.sum(ad.where(x > 0, ad.log(x), 0)))(X)
