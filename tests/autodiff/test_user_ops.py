@@ -142,6 +142,12 @@ def test_a_kernel_that_xla_cannot_compile_is_told_about_host():
         assert_allclose(ad.jit(op)(X), X)
 
 
+@pytest.mark.parametrize("name", ["kernel", "self", "count", "length", "index"])
+def test_an_attr_may_have_a_name_that_the_library_uses(backend, name):
+    op = ad.define_op("Named")(lambda xp, x, **attrs: x * len(attrs[name]))
+    assert_allclose(op(X, **{name: "two"}), 3 * X)
+
+
 def test_built_in_names_and_array_attrs_are_refused():
     with pytest.raises(ValueError, match="built-in"):
         ad.define_op("Tanh")
