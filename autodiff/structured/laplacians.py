@@ -44,7 +44,7 @@ def laplacian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]
         results = staged(_laplacian, *transcribed(call)[1:], len(call.leaves))
         return call.result.unflatten(settled(results))
 
-    return wraps(f, "laplacian", evaluate)
+    return wraps(f, "laplacian", evaluate, argnums)
 
 
 class _Rows:

@@ -33,12 +33,12 @@ def sparse_jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[...
     The pattern is found from the ops that `f` records, and is kept for later calls that record the same ones.
     `ad.jit(ad.sparse_jacobian(f))` skips the recording too.
     """
-    return wraps(f, "sparse_jacobian", lambda *args, **kwargs: _matrix(FlatCall(f, args, kwargs, argnums, False), 1))
+    return _transform(f, "sparse_jacobian", argnums, 1)
 
 
 def sparse_hessian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., sparse.csr_array]:
     """As `sparse_jacobian`, for the second derivatives of a function that returns one real scalar."""
-    return wraps(f, "sparse_hessian", lambda *args, **kwargs: _matrix(FlatCall(f, args, kwargs, argnums, False), 2))
+    return _transform(f, "sparse_hessian", argnums, 2)
 
 
 class _Linear(NamedTuple):
@@ -60,24 +60,31 @@ _consulted: Cache[list[int]] = graph_cache()
 _plans: Cache[_Plan] = Cache(10_000_000)  # weighed in elements
 
 
-def _matrix(flat: FlatCall, order: int) -> sparse.csr_array:
-    name = "ad.sparse_jacobian" if order == 1 else "ad.sparse_hessian"
-    graph, arguments = transcribed(flat)[1:]
-    problem = Problem(graph, len(flat.leaves), order)
-    if order == 2:
-        _check_hessian(problem, flat)
-    try:
-        plan = _plan(problem, arguments)
-    except TooDense as error:
-        where = f" at {error.args[1]}" if error.args[1:] else ""
-        raise MemoryError(
-            f"{name} found a pattern too dense to fit in memory: about {error.args[0]:.3g} entries{where}. A product "
-            "with a dense matrix, a sum or sort over all unknowns, or an op of unknown structure couples all of its "
-            "elements. Write sparse products with slices or index arrays, or use ad.jvp or ad.hvp instead."
-        ) from None
-    entries = plan.entries(arguments)
-    del arguments
-    return plan.template.filled(entries)
+def _transform(f: Callable[..., Any], name: str, argnums: Argnums, order: int) -> Callable[..., sparse.csr_array]:
+    def matrix(*args: Any, **kwargs: Any) -> sparse.csr_array:
+        flat = FlatCall(f, args, kwargs, argnums, False)
+        graph, arguments = transcribed(flat)[1:]
+        problem = Problem(graph, len(flat.leaves), order)
+        if order == 2:
+            _check_hessian(problem, flat)
+        try:
+            plan = _plan(problem, arguments)
+        except TooDense as error:
+            raise _too_dense(name, *error.args) from None
+        entries = plan.entries(arguments)
+        del arguments
+        return plan.template.filled(entries)
+
+    return wraps(f, name, matrix, argnums)
+
+
+def _too_dense(name: str, entries: float, op: schema.Signature | None = None) -> MemoryError:
+    where = f" at {op}" if op else ""
+    return MemoryError(
+        f"ad.{name} found a pattern too dense to fit in memory: about {entries:.3g} entries{where}. A product "
+        "with a dense matrix, a sum or sort over all unknowns, or an op of unknown structure couples all of its "
+        "elements. Write sparse products with slices or index arrays, or use ad.jvp or ad.hvp instead."
+    )
 
 
 def _check_hessian(problem: Problem, flat: FlatCall) -> None:

@@ -93,3 +93,9 @@ def test_a_physics_informed_network_learns_poissons_equation():
     step = ad.jit(ad.value_and_grad(loss))
     fit = scipy.optimize.minimize(step, start.numpy(), jac=True, method="BFGS", options={"maxiter": 300})
     np.testing.assert_allclose(ad.vmap(u, (None, 0))(fit.x, unseen), exact(unseen), atol=5e-3)
+
+
+@pytest.mark.parametrize("transform", [ad.laplacian, ad.sparse_jacobian, ad.sparse_hessian])
+def test_a_point_in_place_of_argnums_is_explained(transform):
+    with pytest.raises(TypeError, match=rf"ad\.{transform.__name__}\(f\)\(x\)"):
+        transform(ad.sum, np.ones(3))
