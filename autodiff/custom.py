@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,8 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
 
     @functools.wraps(f)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for parameter in list(inspect.signature(f).parameters.values())[len(args) :] if kwargs else ():
-            required = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
-            if not required or parameter.name not in kwargs:
-                break
-            args = (*args, kwargs.pop(parameter.name))  # passed by name, it still has its gradient from the rule
+        if kwargs:
+            args = (*args, *_required_by_name(f, len(args), kwargs))
         leaves, structure = flatten_any(args)
         places = [index for index, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray | np.generic)]
         first_id = next_id()
@@ -82,12 +80,20 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
     return wrapper
 
 
+def _required_by_name(f: Callable[..., Any], given: int, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Take the next positional arguments out of `kwargs`. Passed by name, they still get the rule's gradients."""
+    for parameter in list(inspect.signature(f).parameters.values())[given:]:
+        required = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
+        if not required or parameter.name not in kwargs:
+            return
+        yield kwargs.pop(parameter.name)
+
+
 def _takes_variables(rule: Callable[..., Any]) -> bool:
     code = getattr(rule, "__code__", None)  # `inspect.signature` takes ten times as long
-    names = (
-        code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else inspect.signature(rule).parameters
-    )
-    return "variables" in names
+    if code is None:
+        return "variables" in inspect.signature(rule).parameters
+    return "variables" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 class _UserBackward:
@@ -117,9 +123,8 @@ class _UserBackward:
         returned = rule(*cotangent) if isinstance(cotangent, tuple | list) and not takes_one(rule) else rule(cotangent)
         extra: Sequence[Any] = []
         if self.variables is not None:
-            if not (
-                isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], tuple | list)
-            ):
+            is_pair = isinstance(returned, tuple | list) and len(returned) == 2
+            if not is_pair or not isinstance(returned[1], tuple | list):
                 raise GradientError(
                     f"the gradient function of {self.name} ({rule_line(self.rule)}) takes `variables`, so it must "
                     "return (argument gradients, a list of the Variables' gradients)"
@@ -141,20 +146,12 @@ class _UserBackward:
     def _per_tensor(self, returned: Any) -> list[Any]:
         """One entry per array argument. Arguments that are not arrays, such as `self`, may be skipped."""
         arguments = self.structure.children()
-        if len(arguments) == 1 and arguments[0].num_nodes > 1:
-            candidates = [[returned], returned]
-        else:
-            candidates = [returned if isinstance(returned, tuple | list) else [returned]]
-        for entries in candidates:
-            if isinstance(entries, tuple | list) and len(entries) == len(arguments):
-                try:
-                    pairs = zip(arguments, entries, strict=True)
-                    leaves = [
-                        g
-                        for a, entry in pairs
-                        for g in ([None] * a.num_leaves if entry is None else a.flatten_up_to(entry))
-                    ]
-                except (ValueError, TypeError):
-                    continue
+        listed = list(returned) if isinstance(returned, tuple | list) else [returned]
+        one_container = len(arguments) == 1 and arguments[0].num_nodes > 1
+        for entries in [[returned], listed] if one_container else [listed]:
+            with suppress(ValueError, TypeError):
+                leaves: list[Any] = []
+                for argument, entry in zip(arguments, entries, strict=True):
+                    leaves += [None] * argument.num_leaves if entry is None else argument.flatten_up_to(entry)
                 return [leaves[index] for index in self.places]
-        return list(returned) if isinstance(returned, tuple | list) else [returned]
+        return listed

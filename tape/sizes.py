@@ -86,6 +86,18 @@ def _size(terms: Terms) -> Any:
     return Size(terms) if any(terms) else terms.get((), 0)
 
 
+def _symbols_in(factor: Any) -> list[Symbol]:
+    return [factor] if type(factor) is Symbol else [s for part in factor for s in getattr(part, "symbols", ())]
+
+
+def _text(terms: Terms) -> str:
+    words = []
+    for factors, count in terms.items():
+        product = factors if factors and abs(count) == 1 else (abs(count), *factors)
+        words += ["-" if count < 0 else "+", "*".join(map(str, product))]
+    return words[0].strip("+") + " ".join(words[1:])
+
+
 def _add(a: Any, b: Any) -> Any:
     terms = dict(_terms(a))
     for factors, count in _terms(b).items():
@@ -158,17 +170,8 @@ class Size:
 
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), str(term[0]))))
-        self.symbols: dict[Symbol, None] = {}
-        parts = []
-        for factors, count in self.terms.items():
-            parts += [
-                "-" if count < 0 else "+",
-                "*".join(map(str, [abs(count)] * (abs(count) != 1) + [*factors])) or "1",
-            ]
-            for factor in factors:
-                for inner in [factor] if type(factor) is Symbol else factor:
-                    self.symbols |= {inner: None} if type(inner) is Symbol else getattr(inner, "symbols", {})
-        self.text = parts[0].strip("+") + " ".join(parts[1:])
+        self.symbols = dict.fromkeys(s for factors in self.terms for factor in factors for s in _symbols_in(factor))
+        self.text = _text(self.terms)
         if len(self.text) > MAX_TEXT:
             raise ValueError(f"the formula of a size is limited to {MAX_TEXT} characters")
         self._hash = hash((self.text, *self.symbols))
