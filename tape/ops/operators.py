@@ -1,14 +1,11 @@
 """Python's operators on Tensors, in-place ones included."""
 
 import sys
-import warnings
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from tape.errors import hide_our_frames
-from tape.log import thread
 from tape.ops import arithmetic, keys
 from tape.ops.creation import asarray
 from tape.ops.products import MATMUL
@@ -18,8 +15,6 @@ from tape.tensor import Tensor
 from tape.types import can_cast_in_place
 
 Operator = Callable[[Any, Any], Tensor]
-
-WATCHED_ROWS = 16  # enough to see what a loop does with its rows, and few enough to do so before a cut
 
 
 def _in_place(function: Operator) -> Operator:
@@ -67,44 +62,6 @@ _counts: list[int] = []
 _Probe()[0] = _counts
 _TEMPORARY: int = _counts[0]
 
-
-def _iterate(self: Tensor) -> Iterator[Tensor]:
-    return _rows(self, len(self))  # not itself a generator, so that `iter` of a scalar raises
-
-
-def _rows(x: Tensor, count: int) -> Iterator[Tensor]:
-    updated = []
-    try:
-        for index in range(min(count, WATCHED_ROWS)):
-            yield (row := keys.read(x, index))
-            if row._origin:
-                updated.append((weakref.ref(row), weakref.ref(row._value)))
-    finally:  # `zip` and `break` leave early
-        if updated and _are_lost(updated, row):
-            # Not an error: the program may want only its last row, or those that meet some condition.
-            warnings.warn(
-                "in-place updates of rows were lost: each row is a new tensor and shares no memory. "
-                "Write t[i] *= v, not `for row in t: row *= v`.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-    for index in range(WATCHED_ROWS, count):
-        yield keys.read(x, index)
-
-
-def _are_lost(updated: list[tuple[weakref.ref, weakref.ref]], latest: Tensor) -> bool:
-    """Whether nothing has used or read the rows' new Values, and all but the loop's latest row are gone."""
-    log = thread.log
-    earlier = [row() for row, _ in updated if row() is not latest]
-    values: list[Any] = [value() for _, value in updated]
-    if not earlier or any(row is not None for row in earlier):
-        return False
-    if any(value is None or value.data is not log for value in values):
-        return False
-    positions = {log.positions[value] for value in values}
-    return all(positions.isdisjoint(node[1:]) for node in log.entries[2 * min(positions) + 1 :: 2])
-
-
 _BINARY = {
     "add": arithmetic.ADD,
     "sub": arithmetic.SUB,
@@ -140,7 +97,6 @@ _METHODS: dict[str, Any] = {
     "__invert__": arithmetic.bitwise_invert,
     "__getitem__": keys.read,
     "__setitem__": _set_item,
-    "__iter__": _iterate,
     "__copy__": identity,
     "__deepcopy__": lambda self, memo: identity(self),
     "__reduce__": lambda self: (partial(asarray, device=self.device), (self.numpy(),)),

@@ -5,7 +5,6 @@ import itertools
 import math
 import operator
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -108,36 +107,6 @@ def test_a_write_that_would_be_lost_raises():
     held = {"t": t}
     held["t"][0, 1] += 5
     assert t.tolist() == [[0, 5], [0, 0]]
-
-
-@pytest.mark.parametrize("count", [2, 6000])
-@pytest.mark.parametrize("update", [lambda row: row.__imul__(2), lambda row: row.fill(0)], ids=["operator", "method"])
-@pytest.mark.parametrize("loop", [enumerate, lambda t: zip(range(len(t)), t)], ids=["enumerate", "zip"])
-def test_a_loop_whose_updates_of_rows_are_lost_warns(loop, update, count):
-    t = ad.ones((count, 2)).block_until_ready()
-    with pytest.warns(RuntimeWarning, match="rows were lost") as caught:
-        for _, row in loop(t):
-            update(row)
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-@pytest.mark.parametrize("use", [lambda row: row, ad.sum, ad.Tensor.tolist], ids=["kept", "summed", "read"])
-@pytest.mark.parametrize("wanted", [{0, 1, 2}, {0}, {1}], ids=str)
-def test_a_loop_that_uses_its_updated_rows_is_left_alone(use, wanted):
-    t, results = ad.ones((3, 1)), []
-    with warnings.catch_warnings(action="error"):
-        for index, row in enumerate(t):
-            row *= 2
-            if index in wanted:
-                results.append(use(row))
-    assert (ad.sum(results).item(), t.tolist()) == (2 * len(wanted), [[1]] * 3)
-
-
-@pytest.mark.filterwarnings("ignore:in-place updates of rows")
-def test_the_last_updated_row_outlives_its_loop():
-    for row in ad.ones((3, 1)):
-        row *= 2
-    assert row.tolist() == [2]
 
 
 def test_an_in_place_update_keeps_the_shape_and_dtype():
