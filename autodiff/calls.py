@@ -8,9 +8,8 @@ import numpy as np
 
 from autodiff.boundary import boundary
 from autodiff.trees import Structure, flatten, flatten_any, tree_map
-from tape import ops
+from tape import crossings, ops
 from tape.errors import GradientError
-from tape.log import has_several_threads
 from tape.tensor import Tensor
 
 Argnums = int | Sequence[int]
@@ -54,7 +53,7 @@ class FlatCall:
             result, self.aux = result
         results, self.result = flatten(float(result) if type(result) is int else result, "the function's result")
         # A result that another thread computed must pass through this one's log, where tapes notice that.
-        return list(map(ops.copy, results)) if has_several_threads() else results
+        return list(map(ops.copy, results)) if crossings.several else results
 
     def like_arguments(self, leaves: Sequence[Any]) -> Any:
         """One entry per leaf, nested as the differentiated arguments are."""

@@ -15,7 +15,7 @@ from gradients.marking import followed_now, is_watched, with_gradient
 from gradients.transcript import transcribe
 from tape import ops
 from tape.errors import GradientError
-from tape.log import next_id
+from tape.log import Moment
 from tape.tensor import Tensor
 from tape.types import broadcast_shapes
 from tape.variable import Variable
@@ -38,7 +38,7 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
             args = (*args, *_required_by_name(f, len(args), kwargs))
         leaves, structure = flatten_any(args)
         places = [index for index, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray | np.generic)]
-        first_id = next_id()
+        start = Moment()
         returned: list[Any] = []
 
         def arguments(tensors: Sequence[Tensor]) -> Any:
@@ -63,7 +63,7 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
         escapes: list[bool] = []
         results, graph, used = transcribe(flat, inputs, followed_now(), on_escape=lambda: escapes.append(True))
         nesting, rule = returned
-        closed = [i for i, x in enumerate(used) if i >= len(inputs) and x._value.id < first_id and x.type.inexact]
+        closed = [i for i, x in enumerate(used) if i >= len(inputs) and start.found(x._value.id) and x.type.inexact]
         variables = None
         if _takes_variables(rule):  # they become sources, right after the arguments
             owners = {i: owner() for i in closed if (owner := used[i]._value.owner) and owner() is not None}

@@ -10,10 +10,11 @@ from autodiff.trees import flatten_any
 from backends import costs, planner
 from tape.errors import user_line
 from tape.graph import Node
-from tape.log import Log, Value, thread
+from tape.log import Log, thread
 from tape.recorder import IDENTITY, unobserved
 from tape.schema import CALL, INPUTS, ITEM, Signature
 from tape.tensor import Tensor
+from tape.values import Value
 
 __all__ = ["explain"]
 
@@ -50,8 +51,8 @@ class _Witness(Log):
     real_limit: float
 
     def at_limit(self, latest: Signature) -> None:
-        self.lines[self.entries[-2].id] = user_line()
-        if len(self.entries) >> 1 > self.real_limit + 1:
+        self.lines[self.values[-1].id] = user_line()
+        if len(self.nodes) > self.real_limit + 1:
             super().at_limit(latest)
 
     def compute(self, value: Value) -> None:
@@ -68,7 +69,7 @@ class _Witness(Log):
         else:
             long = len(nodes) > self.budget
             other = "a long run of ops, ending" if long else "the derivative" if calls else "the end of a block"
-            cause, values = self.reader or f"{other} at {_quoted(user_line())}", self.entries[-2 * len(nodes) :: 2]
+            cause, values = self.reader or f"{other} at {_quoted(user_line())}", self.values[-len(nodes) :]
         lines = {position: self.lines[value.id] for position, value in enumerate(values) if value.id in self.lines}
         self.runs.append(_Run(cause, nodes, lines, program, planner.totals.compilations))
 
@@ -134,7 +135,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         raise RuntimeError("call ad.explain outside any tape or transform, and put those inside the function")
     outer, log, totals = thread.log, _Witness(), planner.totals
     outer.cut()
-    earlier = [nodes for nodes, _ in planner.programs.keys()][::-1]  # noqa: SIM118
+    earlier = [program.nodes for program in planner.programs.values()][::-1]
     on_xla: list[int] = []  # the total before each run
 
     def witness(nodes: tuple[Node, ...], program: planner.Program | None) -> None:

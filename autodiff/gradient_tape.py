@@ -8,8 +8,9 @@ from autodiff.graphs import Graph, tapes
 from autodiff.trees import flatten, flatten_any, flatten_like, nest, settled
 from autodiff.vectorising import checked_chunk_size
 from gradients.jacobians import reverse_blocks
-from gradients.reverse import Tape, paused
+from gradients.watching import WatchingTape
 from tape.errors import GradientError
+from tape.listening import paused
 from tape.log import thread
 from tape.recorder import distinct
 from tape.tensor import Tensor
@@ -29,7 +30,7 @@ class GradientTape:
 
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
         self.persistent = persistent
-        self._tape = Tape(watch_accessed_variables)
+        self._tape = WatchingTape(watch_accessed_variables)
         self._spent = False
 
     def __enter__(self) -> "GradientTape":
@@ -133,7 +134,7 @@ class GradientTape:
             if unconnected == "explain" and (tape.source_name(x) is None or x._identity() in too_late):
                 raise GradientError(f"the tape did not follow source {index} ({_described(x)}): {self._why_not(x)}")
         for index, x in enumerate(targets):
-            if unconnected == "explain" and x._value.id not in tape.names:
+            if unconnected == "explain" and tape.name_of(x._value) is None:
                 if not tape.saw(x._value):
                     raise GradientError(
                         f"target {index} ({x.type}) was computed outside the tape, under stop_recording(), on "

@@ -10,13 +10,14 @@ import numpy as np
 from autodiff.single_ops import computed
 from backends.numpy import QUIET
 from tape.errors import Failure, GradientError, user_line
-from tape.log import Log, Value, thread
+from tape.log import Log, thread
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT
 from tape.recorder import intercepting
 from tape.schema import Signature, signature
 from tape.tensor import Tensor
 from tape.types import OPAQUE, float64, type_of
+from tape.values import Value
 
 __all__ = ["NonFiniteError", "detect_nans"]
 

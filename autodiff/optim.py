@@ -12,8 +12,8 @@ import numpy as np
 from autodiff.parameters import check
 from autodiff.trees import flatten_any
 from backends.cancellation import scopes
-from gradients.reverse import paused
 from tape import ops
+from tape.listening import paused
 from tape.log import thread
 from tape.recorder import as_tensor, call
 from tape.tensor import Tensor

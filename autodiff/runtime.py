@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from backends import planner
 from backends.devices import device_name, devices
-from tape import log
+from tape import cuts
 from tape.log import thread
 from tape.ops import arithmetic
 
 __all__ = ["counters", "device", "devices", "execution"]
 
 # The two calls that go upward, from the log and the ops to the backends.
-log.executor = planner
+cuts.executor = planner
 arithmetic.device_name = device_name
 
 

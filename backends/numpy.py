@@ -42,6 +42,13 @@ class Write:
     def __init__(self, locate: Callable[..., Any], write: Callable[[np.ndarray, Any, Any], None]) -> None:
         self.locate, self.write = locate, write
 
+    def in_place(self, x: np.ndarray, values: Any, *indices: Any) -> np.ndarray:
+        self.write(x, self.locate(*indices), values)
+        return x
+
+    def on_copy(self, x: Any, values: Any, *indices: Any) -> np.ndarray:
+        return self.in_place(np.array(x, order="C"), values, *indices)
+
 
 def bound_kernel(signature: Signature) -> Any:
     if signature.kernel is None:

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -26,12 +26,13 @@ from backends.rewrites import Simplifier
 from backends.splitting import Runner, Stage, Staged, by_place, reaches_apart, stages
 from backends.xla import Executable
 from tape.cache import Cache, FirstSights, graph_cache, graph_weight
+from tape.cuts import Cut
 from tape.errors import Failure
 from tape.graph import Graph, Node, needed
 from tape.listeners import picker
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
-from tape.schema import CALL, INPUTS
-from tape.types import HOST
+from tape.schema import CALL, INPUTS, input_node
+from tape.types import HOST, OPAQUE
 
 MODES = ("auto", "numpy", "xla")
 
@@ -60,25 +61,38 @@ _signature, _light, _nbytes, _schema = itemgetter(0), attrgetter("light"), attrg
 _NUMPY_DATA = {np.ndarray, float, int, np.float32, np.float64}
 
 
-def execute(nodes: tuple[Node, ...], held: bytes, data: list[Any], undo: Undo) -> tuple[Sequence[int], Sequence[Any]]:
+def execute(cut: Cut, data: list[Any], undo: Undo) -> tuple[Sequence[int], Sequence[Any]]:
     """Run a cut: the positions of the pending nodes that are held, and their data."""
-    key = (nodes, held)
-    program = programs.get(key)
+    program = programs.get(cut)
     if program is None:
+        nodes = _nodes_of(cut)
         results: list[Any] = []
-        if _is_passing(key) and hurry(nodes, data, results):
-            kept = [p for p in compress(range(len(nodes)), held) if nodes[p][0].schema not in INPUTS]
+        if _is_passing(cut, nodes) and hurry(nodes, data, results):
+            kept = [p for p in compress(range(len(nodes)), cut.held) if nodes[p][0].schema not in INPUTS]
             return kept, list(map(results.__getitem__, kept))
         with _collector_paused():
-            program = Program(nodes, held)
-        programs.put(key, program, graph_weight(len(nodes) + len(program.graph.nodes)))
+            program = Program(nodes, cut.held)
+        programs.put(cut, program, graph_weight(len(nodes) + len(program.graph.nodes)))
     if program.idle:
         return (), ()
     if scopes:
         check()
     if settings.witness is not None:
-        settings.witness(nodes, program)
-    return program.results, QUIET.copy().run(program.run, data, undo)
+        settings.witness(program.nodes, program)
+    return program.results, program.run(data, undo)
+
+
+def _nodes_of(cut: Cut) -> tuple[Node, ...]:
+    """A cut's nodes, with an input in place of each op that has run already."""
+    nodes = tuple(chain.from_iterable(cut.parts))
+    if cut.pending is None:
+        return nodes
+    return tuple(
+        [
+            node if waits or len(node) == 1 else input_node(node[0].type if node[0].items is None else OPAQUE)
+            for node, waits in zip(nodes, cut.pending, strict=True)
+        ]
+    )
 
 
 @contextmanager
@@ -93,12 +107,12 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _is_passing(key: tuple[tuple[Node, ...], bytes]) -> bool:
+def _is_passing(cut: Cut, nodes: tuple[Node, ...]) -> bool:
     """Whether a cut is light, and has not been seen before. The only light call is a backward pass that is new."""
-    signatures = list(map(_signature, key[0]))
+    signatures = list(map(_signature, nodes))
     if not all(map(_light, signatures)) or sum(map(_nbytes, signatures)) > costs.UNPLANNED_BYTES:
         return False
-    return CALL in map(_schema, signatures) or _first_sights.is_new(key)
+    return CALL in map(_schema, signatures) or _first_sights.is_new(cut)
 
 
 def hurry(nodes: Sequence[Node], data: Iterable[Any], results: list[Any]) -> bool:
@@ -119,6 +133,7 @@ class Program:
     """The work of one cut, and its history."""
 
     def __init__(self, nodes: tuple[Node, ...], held: bytes) -> None:
+        self.nodes = nodes
         # Positions in the log: of the graph's inputs, and of its outputs.
         self.sources = [position for position, node in enumerate(nodes) if len(node) == 1 and node[0].schema in INPUTS]
         simplifier = Simplifier([nodes[position] for position in self.sources])
@@ -212,7 +227,8 @@ class Program:
         inputs = list(self.pick(data))
         if not _NUMPY_DATA.issuperset(map(type, inputs)):
             inputs = list(map(fetch, inputs))
-        results = self.plan.run(inputs, self.dead and set(map(id, map(data.__getitem__, self.dead))), undo)
+        donated = self.dead and set(map(id, map(data.__getitem__, self.dead)))
+        results = QUIET.copy().run(self.plan.run, inputs, donated, undo)
         for index, device in self.remote:
             results[index] = put(results[index], device, split_axis(self.graph, self.graph.outputs[index]))
         return results

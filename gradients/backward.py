@@ -4,88 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any
 
-from gradients.derivative import derivative_of
-from tape import ops, schema
+from gradients.pieces import Piece
+from tape import ops
 from tape.cache import Cache
 from tape.graph import Builder, Graph
-from tape.listeners import Stretch, picker
 from tape.log import thread
 from tape.ops.arithmetic import ADD
 from tape.recorder import REPLAY
 from tape.schema import CALL, Signature, input_node, signature
-from tape.sweep import NOTHING, PLAIN, Cotangent, Step, downstream, sweep_back
+from tape.sweep import Cotangent, Step, downstream, sweep_back
 from tape.tensor import Tensor
 from tape.tracing import graph_of
 from tape.types import Type
+from tape.values import EPOCH_SIZE
 
-
-class Piece:
-    """What a tape keeps of a stretch, given which of its inputs the tape follows. All by position in the log."""
-
-    __slots__ = (
-        "active",
-        "followed",
-        "followed_inputs",
-        "light",
-        "pick_followed",
-        "pick_saved",
-        "pure",
-        "saved",
-        "stretch",
-    )
-
-    def __init__(self, stretch: Stretch, followed_inputs: Iterable[int]) -> None:
-        self.stretch, self.followed_inputs = stretch, tuple(followed_inputs)
-        wants = dict.fromkeys(self.followed_inputs, PLAIN)
-        want, version = wants.get, schema.registry_version
-        saved: dict[int, None] = {}
-        derivatives = set()
-        self.active: list[tuple[Any, tuple[int, ...]]] = []  # as `sweep.downstream` would find it
-        for position, node in enumerate(stretch.nodes, stretch.start):
-            op = node[0]
-            if not op.differentiable:
-                continue
-            inputs = node[1:]
-            if len(node) == 3:  # twice as fast as the general line
-                wanted: tuple[int, ...] = (want(node[1], NOTHING), want(node[2], NOTHING))
-            else:
-                wanted = tuple(map(want, inputs, _NOTHINGS))
-            if not any(wanted):
-                continue
-            derivative = op.derivative
-            if derivative is None or derivative.version != version:
-                derivative = derivative_of(op)
-            reads, level = derivative.uses.get(wanted) or derivative.use(wanted)
-            if op.items is None:
-                outputs: tuple[int, ...] = (position,)
-                wants[position] = level
-            else:
-                outputs = tuple(range(position + 1, position + 1 + len(op.items)))
-                wants.update((p, level) for p, type_ in zip(outputs, op.outputs, strict=True) if type_.inexact)
-            for index in reads:
-                saved[(inputs + outputs)[index]] = None
-            derivatives.add(derivative)
-            self.active.append(((derivative, inputs, outputs), wanted))
-        self.pure = all(derivative.pure for derivative in derivatives)
-        self.light = self.pure and all(derivative.light for derivative in derivatives)
-        self.followed, self.saved = tuple(wants)[len(self.followed_inputs) :], tuple(saved)
-        self.pick_followed, self.pick_saved = picker(self.followed), picker(self.saved)
-
-    @property
-    def steps(self) -> list[Step]:
-        return [step for step, _ in self.active]
-
-
-_NOTHINGS = repeat(NOTHING)
-
-# A piece, and for each of its inputs the tape's name for it, or None. A piece's own values are named by
-# their position plus the `end` of all pieces before it.
-Link = tuple[Piece, tuple[int | None, ...]]
-
-
+# A piece; for each of its inputs the tape's name for it, or None; and what it adds to a position to name a result.
+Link = tuple[Piece, tuple[int | None, ...], int]
 # A gradient that is asked of a tape: its links; for each target a name, a type, and whether a cotangent is
 # given; and for each source a name, or None if the tape did not follow it, and a type.
 Request = tuple[tuple[Link, ...], tuple[tuple[int, Type, bool], ...], tuple[tuple[int | None, Type], ...]]
@@ -95,15 +31,13 @@ def named_steps(links: Sequence[Link]) -> tuple[list[Step], list[int]]:
     """A tape's steps, and the names of the values that it saved."""
     steps: list[Step] = []
     saved: list[int] = []
-    offset = 0
-    for piece, wiring in links:
+    for piece, wiring, offset in links:
         wired = {p: name for p, name in zip(piece.stretch.inputs, wiring, strict=True) if name is not None}.get
         steps += [
             (op, [wired(p, p + offset) for p in inputs], [p + offset for p in outputs] if offset else outputs)
-            for op, inputs, outputs in piece.steps
+            for (op, inputs, outputs), _ in piece.active
         ]
         saved += [wired(p, p + offset) for p in piece.saved]
-        offset += piece.stretch.end
     return steps, saved
 
 
@@ -117,16 +51,19 @@ class Backward:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.output_types = tuple([type_ for _, type_ in request[2]])
-        self.pure = all(piece.pure for piece, _ in request[0])
+        self.output_types = tuple([t.with_shape(t.shape) if t.weak else t for _, t in request[2]])
+        self.pure = all([link[0].pure for link in request[0]])  # noqa: C419
         self.emitted = False
         self.graph: Graph | None = None
-        self.call: Any = None
+        self.call: Signature | None = None  # kept only if it will come again, since it makes a cycle
+        if all([link[0].stretch.recurring for link in request[0]]):  # noqa: C419
+            self.call = self.signature()
+            self.call.light = False
 
-    def signature(self, light: bool) -> Signature:
+    def signature(self) -> Signature:
         """The op that calls it. It is not interned, since the table's key would keep this alive."""
         call = Signature(CALL, (), {"callee": self, "compile": False}, self.output_types)
-        call.light = light
+        call.light = all([link[0].light for link in self.request[0]])  # noqa: C419
         return call
 
     def emit(self, emitter: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -140,11 +77,11 @@ class Backward:
             ).pruned()
         return self.graph.emit(emitter, arguments)
 
-    def announce(self, arguments: Sequence[Tensor], ids: dict[int, int]) -> list[Tensor]:
-        """Record the pass, telling interceptors whose rule is running. `ids` has the Value's id for each name."""
+    def announce(self, arguments: Sequence[Tensor], epochs: list[int]) -> list[Tensor]:
+        """Record the pass, telling interceptors whose rule is running. `epochs` are the tape's, in order."""
         outer = thread.differentiating
         try:
-            return self.sweep(_Announcing(self.output_types, ids), arguments)
+            return self.sweep(_Announcing(self.output_types, epochs), arguments)
         finally:
             thread.differentiating = outer
 
@@ -153,9 +90,10 @@ class Backward:
         names: list[Any] = [name for name, _ in sources]
         moved = {}
         if len(links) == 1:
-            piece, wiring = links[0]
+            piece, wiring, _ = links[0]
             moved = {name: p for p, name in zip(piece.stretch.inputs, wiring, strict=True) if name is not None}
-        if moved and moved.keys() <= set(names):  # the piece has done the first pass already, by position
+        if moved and moved.keys() <= set(names) and len(moved) + wiring.count(None) == len(wiring):
+            # The piece has done the first pass already, by position.
             active, saved = piece.active, piece.saved
             names = [moved.get(name, name) for name in names]
         else:
@@ -164,7 +102,7 @@ class Backward:
         arithmetic.saved = dict(zip(saved, arguments, strict=False))
         given = iter(arguments[len(saved) :])
         seeds = [(moved.get(name, name), next(given) if has else arithmetic.filled(1, t)) for name, t, has in targets]
-        return sweep_back(active, seeds, names, arithmetic)
+        return list(map(arithmetic.total, sweep_back(active, seeds, names, arithmetic)))
 
 
 _fills: Cache[Graph] = Cache(1000)
@@ -172,7 +110,10 @@ _sums: Cache[Any] = Cache(1000)
 
 
 class _Arithmetic:
-    """The sweep's algebra, over an emitter's results: positions in a graph, or Tensors."""
+    """The sweep's algebra, over an emitter's results: positions in a graph, Tensors or arrays.
+
+    An emitter with a `plus` may put a sum off, as a list of terms for its `total`.
+    """
 
     __slots__ = ("add", "call", "emitter", "saved", "sources")
 
@@ -183,27 +124,32 @@ class _Arithmetic:
 
     def pull(self, step: Step, wanted: tuple[int, ...], cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
         derivative, inputs, outputs = step
-        names, saved = (*inputs, *outputs), self.saved
+        saved = self.saved
         if not derivative.pure:
-            values = [Tensor(saved[name]._value) for name in names] if derivative.rule else []
+            values = [Tensor(saved[name]._value) for name in (*inputs, *outputs)] if derivative.rule else []
             return derivative.pull(values, wanted, cotangents)
         if len(cotangents) > 1:
-            arrived, given = tuple(c is not None for c in cotangents), [c[0] for c in cotangents if c]
+            arrived, given = tuple(c is not None for c in cotangents), [self.total(c[0]) for c in cotangents if c]
             graph, reads, places = derivative.plan(wanted, arrived, False)
         elif cotangents[0][1] is None:
-            given = cotangents[0][:1]
+            grad = cotangents[0][0]
+            given = [self.total(grad) if type(grad) is list else grad]
             graph, reads, places = derivative.plans.get(wanted) or derivative.plan(wanted, (True,), False)
         else:
-            given = cotangents[0]
+            given = list(map(self.total, cotangents[0]))
             graph, reads, places = derivative.plan(wanted, (True,), True)
-        arguments = []
-        for index in reads:
-            arguments.append(saved[names[index]])
-        arguments += given
-        results, pulled = self.call(graph, arguments) if graph.body else arguments, []
+        if reads:
+            names, arguments = (*inputs, *outputs), []
+            for index in reads:
+                arguments.append(saved[names[index]])
+            given = arguments + given
+        results, pulled = self.call(graph, given) if graph.body else given, []
         for index, grad, mask in places:
             pulled.append((index, (results[grad], None if mask is None else results[mask])))
         return pulled
+
+    def total(self, terms: Any) -> Any:
+        return self.emitter.total(terms) if type(terms) is list else terms
 
     def zeros(self, source: int) -> Any:
         return self.filled(0, self.sources[source])
@@ -221,12 +167,13 @@ def _add(emitter: Any, a: Any, b: Any) -> Any:
 
 
 class _Announcing(_Arithmetic):
-    __slots__ = ("ids",)
+    __slots__ = ("epochs",)
 
-    def __init__(self, sources: Sequence[Type], ids: dict[int, int]) -> None:
+    def __init__(self, sources: Sequence[Type], epochs: list[int]) -> None:
         super().__init__(REPLAY, sources)
-        self.ids = ids
+        self.epochs = epochs
 
     def pull(self, step: Step, wanted: tuple[int, ...], cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
-        thread.differentiating = step[0].signature, self.ids.get(step[2][0])
+        index, position = divmod(step[2][0], EPOCH_SIZE)
+        thread.differentiating = step[0].signature, self.epochs[index] + position
         return super().pull(step, wanted, cotangents)

@@ -11,7 +11,7 @@ from tape import ops, schema
 from tape.errors import GradientError
 from tape.graph import Graph
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, marked_parts
-from tape.schema import LIGHT_RESULT, Signature
+from tape.schema import Signature
 from tape.sweep import APPLIES, DROPS, MASKED, MOVES, PLAIN, Cotangent, result_wants
 from tape.tensor import Tensor
 from tape.tracing import graph_of
@@ -29,14 +29,13 @@ class Plan(NamedTuple):
 class Derivative:
     """The rule that a signature had when an op was recorded."""
 
-    __slots__ = ("is_users", "light", "masking", "plans", "pure", "rule", "selects", "signature", "uses", "version")
+    __slots__ = ("is_users", "masking", "plans", "pure", "rule", "selects", "signature", "uses", "version")
 
     def __init__(self, signature: Signature, rule: Rule | None) -> None:
         self.signature, self.version = signature, schema.registry_version
         self.rule = rule
         self.plans: dict[Any, Any] = {}
         self.uses: dict[tuple[int, ...], tuple[Sequence[int], int]] = {}
-        self.light = signature.light and all(type_.nbytes <= LIGHT_RESULT for type_ in signature.inputs)
         built_in = self.rule is not None and is_built_in(self.rule)
         self.pure = built_in and is_pure(signature)
         op = signature.schema

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from sys import getrefcount
 from typing import Any
 from weakref import ref
 
-from gradients.backward import Piece
-from gradients.reverse import holding, piece_of
+from gradients.pieces import Piece, piece_of
+from gradients.reverse import holding
 from gradients.tangents import Tangent, push_op, raise_any
 from tape import ops
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import GradientError
 from tape.graph import Builder, Graph
 from tape.listeners import Stretch
-from tape.log import UNHELD, Listening, Log, Value, thread
-from tape.recorder import REPLAY, call, identity
+from tape.listening import Listening
+from tape.log import Log, thread
+from tape.recorder import REPLAY, call, fresh, identity
 from tape.schema import input_node
 from tape.tensor import Tensor
+from tape.values import Value
 
 _pushes: Cache[tuple[Graph, list[int]]] = graph_cache()
 
@@ -39,7 +40,7 @@ class Forward(Listening):
         table[ref(value, table.pop)] = item
         self.recent.append(ref(value))
 
-    def absorb(self, stretch: Stretch, values: Any) -> None:
+    def absorb(self, stretch: Stretch, values: list[Value], epoch: int) -> None:
         # A tangent goes by its Value's position, and its mask by the complement of that.
         given: dict[int, Tangent] = {}
         for position in stretch.inputs:
@@ -64,7 +65,7 @@ class Forward(Listening):
 
     def before_cut(self, log: Log) -> None:
         for reference in self.recent:
-            if reference() in log.positions and getrefcount(reference()) < UNHELD:  # only the log holds it
+            if log.is_sole_holder(reference):
                 self.tangents.pop(reference, None)
                 self.masks.pop(reference, None)
         self.recent = []
@@ -80,14 +81,14 @@ def push_forward(
 ) -> tuple[Sequence[Tensor], list[Tensor]]:
     """A function's results and their tangents. A tangent of None means zero."""
     present = [tangent is not None for tangent in tangents]
-    fresh = list(map(identity, compress(arguments, present)))
+    sources = fresh(list(compress(arguments, present)))
     directions = [identity(tangent) for tangent in tangents if tangent is not None]
     forward = Forward()
     try:
         with forward:
-            for x, tangent in zip(fresh, directions, strict=True):
+            for x, tangent in zip(sources, directions, strict=True):
                 forward.keep(x._value, tangent)
-            results = holding(function, arguments, present)(*fresh)
+            results = holding(function, arguments, present)(*sources)
         found = [forward.tangents.get(ref(x._value)) for x in results]
     finally:
         forward.tangents.clear()
@@ -111,7 +112,7 @@ def _push(
     """The tangents and masks of a piece's results. `real` has its Values, unless a graph is being built."""
     outer = thread.differentiating
     values, found = dict(zip(piece.saved, saved, strict=True)), {}
-    for derivative, inputs, outputs in piece.steps:
+    for (derivative, inputs, outputs), _ in piece.active:
         given, masks = [tangents.get(p) for p in inputs], [tangents.get(~p) for p in inputs]
         if all(tangent is None for tangent in given):
             continue

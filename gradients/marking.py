@@ -7,12 +7,13 @@ from gradients.transcript import Transcript
 from tape import ops
 from tape.errors import GradientError, TraceError
 from tape.graph import Graph
-from tape.log import Value, thread
+from tape.log import thread
 from tape.ops.control import CUSTOM_GRADIENT
 from tape.recorder import apply
 from tape.tensor import Tensor
 from tape.tracing import Trace, trace
 from tape.types import OPAQUE
+from tape.values import Value
 
 Backward = Callable[..., Sequence[Tensor | None]]  # from the results' cotangents to one gradient per source
 

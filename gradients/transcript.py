@@ -3,22 +3,23 @@
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from operator import attrgetter
-from sys import getrefcount
 from typing import Any, NamedTuple
 from weakref import ref
 
 from gradients.derivative import has_pure_rules
-from gradients.reverse import piece_of
+from gradients.pieces import piece_of
 from tape import schema
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.graph import Graph, Node, extract, needed
 from tape.listeners import Stretch
-from tape.log import UNHELD, Listening, Value, thread
-from tape.recorder import call, distinct, identity
+from tape.listening import Listening
+from tape.log import thread
+from tape.recorder import call, distinct, fresh
 from tape.schema import INPUTS, input_node
 from tape.tensor import Tensor
 from tape.tracing import graph_of
 from tape.types import Type
+from tape.values import Value
 
 _id = attrgetter("id")
 _graphs: Cache[tuple[Graph, list[int]]] = graph_cache()
@@ -46,19 +47,19 @@ class Transcript(Listening):
             name = self.names[value.id] = -len(self.externals)
         return name
 
-    def absorb(self, stretch: Stretch, values: Any) -> None:
+    def absorb(self, stretch: Stretch, values: list[Value], epoch: int) -> None:
         self.parts.append((stretch, tuple([self.name(values[p]) for p in chain(stretch.inputs, stretch.numbers)])))
-        start, end = stretch.start, stretch.start + len(stretch.nodes)
-        ids = map(_id, map(values.__getitem__, range(start, end)))
+        start, end = stretch.start, stretch.end
+        ids = range(epoch + start, epoch + end)
         self.names.update(zip(ids, range(self.offset + start, self.offset + end), strict=True))
         self.offset += end
         if self.made is not None:
-            self.made += map(ref, map(values.__getitem__, range(start, end)))
+            self.made += map(ref, values[start:end])
 
     def survivors(self) -> list[Value]:
         """The float Values that were computed here and that something besides the log still holds."""
-        outside, positions = set(map(_id, self.externals)), self.log.positions
-        alive = [r for r in self.made or () if r() is not None and (r() not in positions or getrefcount(r()) >= UNHELD)]
+        outside = set(map(_id, self.externals))
+        alive = [reference for reference in self.made or () if not self.log.is_sole_holder(reference)]
         values = [value for r in alive if (value := r()) is not None and value.id not in outside]
         return [value for value in values if isinstance(value.type, Type) and value.type.inexact]
 
@@ -100,15 +101,15 @@ def transcribe(
     With `survivors`, the results are whatever it computed that is still held, however that left the function.
     With `on_escape`, which is told of each time, what depends on nothing followed outside may be converted to NumPy.
     """
-    fresh = list(map(identity, arguments))
-    own = [x._value for x in fresh]
+    sources = fresh(arguments)
+    own = [x._value for x in sources]
     is_own = set(own).__contains__
     counts = is_own if followed_outside is None else lambda value: not is_own(value) and followed_outside(value)
     with Transcript(counts) as transcript:
         transcript.made, transcript.on_escape = [] if survivors else None, on_escape
         for value in own:
             transcript.name(value)
-        results = function(*fresh)
+        results = function(*sources)
     if survivors:
         results = list(map(Tensor, transcript.survivors()))
     outputs = tuple([transcript.name(x._value) for x in results])

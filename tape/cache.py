@@ -1,7 +1,7 @@
 """A bounded cache for things whose size varies, such as graphs."""
 
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -35,8 +35,8 @@ class Cache(Generic[T]):
         self._weight += weight
         return item
 
-    def keys(self) -> list[Any]:
-        return [*self._old, *self._young]
+    def values(self) -> list[T]:
+        return [item for item, _ in (*self._old.values(), *self._young.values())]
 
     def __len__(self) -> int:
         return len(self._young) + len(self._old)

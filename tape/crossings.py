@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from tape.errors import GradientError
 from tape.graph import Node
 from tape.listeners import Listener
 from tape.schema import INPUT, ITEM, SCALAR
+from tape.values import Value
 
 if TYPE_CHECKING:
-    from tape.log import Value
+    from tape.log import Log
 
 MAX_ANCESTORS = 64
 
 # For each Value computed while another thread had a listener: the inputs it depends on, by id, without their data.
 ancestors: WeakKeyDictionary[Value, dict[int, Value]] = WeakKeyDictionary()
+several = False  # whether more than one thread has a log
+_logs: set[ref[Log]] = set()
+
+
+def register(log: Log) -> None:
+    global several
+    several = bool(_logs)
+    _logs.add(ref(log, _logs.discard))
+
+
+def logs() -> list[Log]:
+    return [log for reference in list(_logs) if (log := reference()) is not None]
+
+
+def is_overheard(log: Log) -> bool:
+    """Whether another thread has a listener, which cannot see this log."""
+    return any(other.listeners for other in logs() if other is not log)
 
 
 def note_ancestors(values: Sequence[Value], nodes: Sequence[Node], held: bytes) -> None:
@@ -26,8 +43,8 @@ def note_ancestors(values: Sequence[Value], nodes: Sequence[Node], held: bytes) 
     for value, (signature, *operands), is_held in zip(values, nodes, held, strict=True):
         own: dict[int, Value] = {}
         if signature.schema in (INPUT, SCALAR) and signature.type.inexact:
-            shell = copy.copy(value)
-            shell.data = None
+            shell = Value.stand_in(value.id)
+            shell.owner = value.owner
             own = {**ancestors.get(value, {}), value.id: shell}
         elif signature.differentiable or signature.schema is ITEM:
             for operand in operands:

@@ -26,7 +26,7 @@ class Emitter(Protocol):
 class Graph:
     """A function: its first `arity` nodes are its inputs, and `outputs` are positions of nodes."""
 
-    __slots__ = ("_effect", "_hash", "arity", "body", "nodes", "outputs")
+    __slots__ = ("_effect", "_hash", "arity", "body", "function", "nodes", "outputs")
 
     def __init__(self, nodes: Sequence[Node], arity: int, outputs: Sequence[int]) -> None:
         self.nodes = tuple(nodes)
@@ -35,6 +35,7 @@ class Graph:
         self.outputs = tuple(outputs)
         self._hash: int | None = None
         self._effect: bool | None = None
+        self.function: Any = None  # kept here by the backend that runs it once per node of a tape
 
     @property
     def input_types(self) -> tuple[Type, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
@@ -13,8 +13,9 @@ from tape.graph import Node
 from tape.schema import INPUT, NUMBER, SCALAR
 
 if TYPE_CHECKING:
-    from tape.log import Log, Value
+    from tape.log import Log
     from tape.tensor import Tensor
+    from tape.values import Value
 
 _light = attrgetter("light")
 _signature = itemgetter(0)
@@ -46,15 +47,18 @@ class Stretch:
         self.numbers = tuple([position for position, schema in leaves if schema is NUMBER])
         self.pick_inputs = picker(self.inputs)
 
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes)
+
 
 _stretches: Cache[Stretch] = graph_cache()
 _first_sights = FirstSights()
 
 
 def stretch_of(start: int, nodes: tuple[Node, ...]) -> Stretch:
-    key = (start, nodes)
+    key = hash((start, nodes))  # worked out once, where a miss would hash the nodes four times
     found = _stretches.get(key)
-    if found is not None:
+    if found is not None and found.nodes == nodes and found.start == start:
         return found
     if len(nodes) > 4 and all(map(_light, map(_signature, nodes))) and _first_sights.is_new(key):
         return Stretch(start, nodes, recurring=False)
@@ -67,8 +71,8 @@ class Listener:
     patience: float = math.inf  # the longest stretch that it will wait for
     damaged = False  # an exception, such as Ctrl-C, kept a stretch from it
 
-    def absorb(self, stretch: Stretch, values: Any) -> None:
-        """`values[position]` is the Value at any position that the stretch mentions."""
+    def absorb(self, stretch: Stretch, values: list[Value], epoch: int) -> None:
+        """`values` are the log's, by position, and `epoch` is that of the ones that it made."""
         raise NotImplementedError
 
     def follows(self, value: Value) -> bool:

@@ -5,22 +5,25 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
 
-from tape import log as logs
+from tape import crossings, cuts
+from tape.cuts import Cut
 from tape.errors import hide_our_frames
 from tape.graph import Graph, Node
-from tape.log import SIGNATURES, Interceptor, Log, Value, entry_node, next_id, thread
+from tape.listeners import stretch_of
+from tape.log import SIGNATURES, Interceptor, Log, thread
 from tape.schema import CALL, ITEM, NUMBER, Schema, Signature, signature
 from tape.tensor import Tensor, from_numpy
 from tape.types import PYTHON_SCALARS, Type, type_of
+from tape.values import Value, entry_node
 
 MAX_SIGNATURES = 20_000
 
-_new = object.__new__
+_new, _data = object.__new__, attrgetter("data")
 
 # Turns what is neither a Tensor nor a Python number into a Tensor. `tape.ops.creation` widens it to
 # nested lists that hold Tensors, which takes ops to build.
@@ -32,16 +35,15 @@ def as_tensor(x: Any) -> Tensor:
 
 
 def _append(log: Log, node: Node) -> Tensor:
-    # `Value(...)`, `Tensor(...)` and `log.append(...)`, written out: the three calls would add 40% to an op.
+    # `Value(...)` and `Tensor(...)`, written out: the two calls would add 40% to an op.
     value = _new(Value)
     value.type = node[0].type
     value.data = log
-    value.id = next_id()
+    value.epoch = log.epoch
+    value.position = position = len(log.nodes)
     value.owner = None
-    entries = log.entries
-    position = len(entries) >> 1
-    entries += (value, node)
-    log.positions[value] = position
+    log.values += (value,)
+    log.nodes += (node,)
     tensor = _new(Tensor)
     tensor._value = value
     tensor._origin = 0
@@ -51,26 +53,29 @@ def _append(log: Log, node: Node) -> Tensor:
 
 
 def _append_several(log: Log, node: Node) -> tuple[Tensor, ...]:
-    entries, positions = log.entries, log.positions
-    position = len(entries) >> 1
-    new: list[Any] = [Value(node[0].type, log), node]
-    results = []
-    for item in node[0].items:
-        tensor = _new(Tensor)
-        tensor._value = value = Value(item.type, log)
-        tensor._origin = 0
-        new += (value, (item, position))
-        results.append(tensor)
-    entries += new
-    positions.update(zip(new[::2], count(position)))
+    epoch = log.epoch
+    position = first = len(log.nodes)
+    values, nodes, results = [], [node], []
+    for op in (node[0], *node[0].items):
+        values.append(value := _new(Value))
+        value.type, value.data, value.owner = op.type, log, None
+        value.epoch, value.position = epoch, position
+        if position > first:
+            nodes.append((op, first))
+            results.append(tensor := _new(Tensor))
+            tensor._value, tensor._origin = value, 0
+        position += 1
+    log.values += values
+    log.nodes += nodes
     if position > log.limit:
         log.at_limit(node[0])
     return tuple(results)
 
 
 def position_of(log: Log, x: Tensor) -> int:
-    position = log.positions.get(x._value)
-    return log.enter(x._value, x) if position is None else position
+    """Where a tensor is in the log. The hot paths below write this line out."""
+    value = x._value
+    return value.position if value.epoch is log.epoch else log.enter(value, x)
 
 
 def apply(schema: Schema, /, *operands: Any, **attrs: Any) -> Any:
@@ -94,8 +99,8 @@ def apply(schema: Schema, /, *operands: Any, **attrs: Any) -> Any:
         if how is not None:
             node.append(log.enter_number(x, how))
         else:
-            position = log.positions.get(x._value)
-            node.append(log.enter(x._value, x) if position is None else position)
+            a = x._value
+            node.append(a.position if a.epoch is log.epoch else log.enter(a, x))
     return _append(log, tuple(node)) if found[0].items is None else _append_several(log, tuple(node))
 
 
@@ -149,8 +154,7 @@ def unary(schema: Schema) -> Callable[[Any], Tensor]:
                 log, a = thread.log, x._value
                 found = log.signatures.get((schema, a.type))
                 if found is not None:
-                    i = log.positions.get(a)
-                    return _append(log, (found[0], log.enter(a, x) if i is None else i))
+                    return _append(log, (found[0], a.position if a.epoch is log.epoch else log.enter(a, x)))
             return apply(schema, x)
         except Exception as error:
             hide_our_frames(error)
@@ -173,15 +177,10 @@ def binary(schema: Schema, reflected: bool = False) -> Callable[[Any, Any], Tens
                     b = y._value
                     found = log.signatures.get((schema, a.type, b.type))
                     if found is not None:
-                        i = log.positions.get(a)
-                        if i is None:
-                            i = log.enter(a, x)
-                        j = log.positions.get(b)
-                        return _append(log, (found[0], i, log.enter(b, y) if j is None else j))
+                        i = a.position if a.epoch is log.epoch else log.enter(a, x)
+                        return _append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
                 elif (found := log.signatures.get((schema, a.type, type(y)))) is not None:
-                    i = log.positions.get(a)
-                    if i is None:
-                        i = log.enter(a, x)
+                    i = a.position if a.epoch is log.epoch else log.enter(a, x)
                     return _append(log, (found[0], i, log.enter_number(y, found[2])))
                 elif type(y) is np.ndarray:
                     return function(convert(y), x) if reflected else function(x, convert(y))
@@ -190,8 +189,7 @@ def binary(schema: Schema, reflected: bool = False) -> Callable[[Any, Any], Tens
                 found = log.signatures.get((schema, type(x), b.type))
                 if found is not None:
                     i = log.enter_number(x, found[1])
-                    j = log.positions.get(b)
-                    return _append(log, (found[0], i, log.enter(b, y) if j is None else j))
+                    return _append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
             return apply(schema, x, y)
         except Exception as error:
             hide_our_frames(error)
@@ -202,27 +200,21 @@ def binary(schema: Schema, reflected: bool = False) -> Callable[[Any, Any], Tens
 
 def remembered(key: tuple, x: Tensor, slow: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`slow(x, *arguments)`, skipping its argument handling if under `key` it has recorded just one op on `x`."""
-    log = thread.log
+    log, a = thread.log, x._value
     found = log.signatures.get(key)
-    i = log.positions.get(x._value)
-    if i is None:
-        i = log.enter(x._value, x)
+    i = a.position if a.epoch is log.epoch else log.enter(a, x)
     if found is not None:
-        if found[1]:
-            return _append(log, (found[0], i, *[log.enter_number(*number) for number in found[1]]))
-        return _append(log, (found[0], i))
-    entries, start = log.entries, len(log.entries)
+        node = (found[0], i)
+        for number, how in found[1]:
+            node += (log.enter_number(number, how),)  # type: ignore[assignment]
+        return _append(log, node)
+    nodes, start = log.nodes, len(log.nodes)
     result = slow(x, *arguments)
-    if entries is log.entries and not log.tracing and entries[-2] is result._value:
-        (signature_, *operands), numbers = entries[-1], entries[start:-2]
-        if operands == [i, *range(start >> 1, (len(entries) >> 1) - 1)] and all(
-            n[0].schema is NUMBER for n in numbers[1::2]
-        ):
-            hows = [
-                (value.data, (node, _converter(value.type.dtype)))
-                for value, node in zip(numbers[::2], numbers[1::2], strict=True)
-            ]
-            _store(key, (signature_, hows))
+    if nodes is log.nodes and not log.tracing and log.values[-1] is result._value:
+        (signature_, *operands), others = nodes[-1], range(start, len(nodes) - 1)
+        if operands == [i, *others] and all(nodes[p][0].schema is NUMBER for p in others):
+            numbers = [(log.values[p].data, (nodes[p], _converter(nodes[p][0].type.dtype))) for p in others]
+            _store(key, (signature_, numbers))
     return result
 
 
@@ -302,12 +294,8 @@ def call_signature(callee: Callee, compile: bool = False) -> Signature:
 
 def call_as_one(signature_: Signature, arguments: Sequence[Value]) -> Sequence[Tensor]:
     log = thread.log
-    known = log.positions
-    try:
-        node = (signature_, *map(known.__getitem__, arguments))
-    except KeyError:
-        node = (signature_, *[known[value] if value in known else log.enter(value) for value in arguments])
-    return _append_several(log, node)
+    epoch, enter = log.epoch, log.enter
+    return _append_several(log, (signature_, *[a.position if a.epoch is epoch else enter(a) for a in arguments]))
 
 
 class Compiled:
@@ -315,28 +303,28 @@ class Compiled:
 
     def __init__(self, graph: Graph) -> None:
         self.call = call_signature(graph, compile=True)
-        self.held = bytes([True] * (graph.arity + 1 + len(graph.outputs)))
-        self.nodes: dict[tuple[type, ...], tuple[Node, ...]] = {}  # by the classes of the data
+        self.cuts: dict[tuple[type, ...], Cut] = {}  # by the classes of the data
 
     def __call__(self, arguments: list[Value]) -> list[Tensor]:
-        data = [value.data for value in arguments]
-        nodes = self.nodes.get(tuple(map(type, data)))
-        if nodes is None:
+        data = list(map(_data, arguments))
+        cut = self.cuts.get(tuple(map(type, data)))
+        if cut is None:
             for value in arguments:
                 if isinstance(value.data, Log):
                     value.data.compute(value)
-            data = [value.data for value in arguments]
-            nodes = self.nodes[tuple(map(type, data))] = (
-                *map(entry_node, arguments),
-                (self.call, *range(len(data))),
-                *[(item, len(data)) for item in self.call.items or ()],
-            )
+            data = list(map(_data, arguments))
+            cut = self.cuts.get(tuple(map(type, data))) or self._cut(arguments)
+            self.cuts[tuple(map(type, data))] = cut
         results = []
-        for type_, result in zip(self.call.type, logs.executor.execute(nodes, self.held, data, [])[1]):  # noqa: B905
+        for value in map(Value, self.call.type, cuts.executor.execute(cut, data, [])[1]):
             results.append(tensor := _new(Tensor))
-            tensor._value = Value(type_, result)
-            tensor._origin = 0
+            tensor._value, tensor._origin = value, 0
         return results
+
+    def _cut(self, arguments: list[Value]) -> Cut:
+        count = len(arguments)
+        nodes = (*map(entry_node, arguments), (self.call, *range(count)), *[(i, count) for i in self.call.items or ()])
+        return Cut((stretch_of(0, nodes),), bytes([True] * len(nodes)), None)
 
 
 def distinct(results: Sequence[Tensor], others: Sequence[Tensor] = ()) -> list[Tensor]:
@@ -347,6 +335,19 @@ def distinct(results: Sequence[Tensor], others: Sequence[Tensor] = ()) -> list[T
         fresh.append(identity(x) if x._value in taken else x)
         taken.add(x._value)
     return fresh
+
+
+def fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A copy of each tensor. If nothing needs to see it made, one that is computed records no op."""
+    shares, copies = unobserved() and not crossings.several, []
+    for x in tensors:
+        value = x._value
+        if shares and not isinstance(value.data, Log):
+            copies.append(copy := _new(Tensor))
+            copy._value, copy._origin = Value(value.type, value.data), 0
+        else:
+            copies.append(identity(x))
+    return copies
 
 
 IDENTITY = Schema("Identity", lambda x: x, kind="elementwise", arity=1, linear=True)

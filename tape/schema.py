@@ -116,7 +116,6 @@ class Signature:
         "operands",
         "outputs",
         "schema",
-        "settled",
         "type",
     )  # fmt: skip
 
@@ -142,7 +141,6 @@ class Signature:
         # What the layers above have worked out, kept here because they ask for it once per node.
         self.derivative: Any = None
         self.kernel: Any = None
-        self.settled: Any = None
         self.immediate: Any = None
         self.cost: Any = None
 

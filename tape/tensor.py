@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tape.errors import GradientError
-from tape.log import Log, Value, thread
+from tape.log import Log, thread
 from tape.types import HOST, Shape, Type, as_dtype, type_of
+from tape.values import Value
 
 
 def advice() -> str:

@@ -12,12 +12,13 @@ import numpy as np
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import TraceError, user_line
 from tape.graph import Graph, Node, extract, needed
-from tape.log import Log, Value, next_id, thread
+from tape.log import Log, thread
 from tape.recorder import REPLAY, position_of
 from tape.schema import INPUT, Schema, input_node, signature
 from tape.sizes import holds_unknown
 from tape.tensor import Tensor
 from tape.types import PYTHON_SCALARS, Type
+from tape.values import Value
 
 # A number that is part of the program. It is kept as bytes, since 0.0 == -0.0 and nan != nan.
 CONSTANT = Schema("Const", lambda *, type, data: type, arity=0, differentiable=False)
@@ -70,7 +71,7 @@ class Trace(Log):
         self.name = name
         self.parent = thread.log
         self.budget = self.limit = math.inf
-        self.first_id = next_id()
+        self.first_id = self.epoch  # the Values with lower ids are from outside
         self.placeholders = 0
         self.captured: dict[int, Tensor] = {}
         self.assigned: dict[int, tuple[Tensor, Value]] = {}
@@ -79,17 +80,19 @@ class Trace(Log):
 
     def placeholder(self, type_: Type) -> Tensor:
         value = Value(type_, self)
-        self.placeholders = self.append(value, input_node(type_)) + 1
+        self.placeholders = self.add_input(value, input_node(type_)) + 1
         return Tensor(value)
 
     def enter(self, value: Value, handle: Tensor | None = None) -> int:
+        if value in self.entered:
+            return self.entered[value]
         made_here = value.id > self.first_id
-        position = self.append(value, input_node(value.type))
+        position = self.add_input(value, input_node(value.type))
         # The handle itself is kept, so that a later call of the graph sees its later Values.
         self.captured[position] = Tensor(value) if handle is None or made_here else handle
         return position
 
-    def _new_number(self, number: Any, node: Node) -> int:
+    def add_number(self, number: Any, node: Node) -> int:
         return self.enter(Value(node[0].type, number))
 
     def created(self, variable: Tensor) -> None:
@@ -107,10 +110,10 @@ class Trace(Log):
         sources = self._sources(value) if value.data is self else None
         if sources is None:
             return self.parent.follows(value)
-        return any(p >= self.placeholders and self.parent.follows(self.entries[2 * p]) for p in sources)
+        return any(p >= self.placeholders and self.parent.follows(self.values[p]) for p in sources)
 
     def _sources(self, value: Value) -> list[int]:
-        used = needed(self.entries[1::2], [self.positions[value]], effects=False)
+        used = needed(self.nodes, [position_of(self, Tensor(value))], effects=False)
         return sorted(p for p in used if p < self.placeholders or p in self.captured)
 
     def read(self, handle: Tensor) -> Any:
@@ -124,10 +127,10 @@ class Trace(Log):
             raise self._refusal(value, "runs the function on placeholders, which have none")
         arguments = []
         for position in sources:
-            source, its_value = self.captured[position], self.entries[2 * position]
+            source, its_value = self.captured[position], self.values[position]
             self._inspect(source, its_value, value)
             arguments.append(source if source._value is its_value else Tensor(its_value))
-        graph = extract(self.entries[1::2], sources, [self.positions[value]], effects=False)
+        graph = extract(self.nodes, sources, [position_of(self, Tensor(value))], effects=False)
         if any(holds_unknown((*s.attrs.values(), *[t.shape for t in s.outputs])) for s in graph.signatures()):
             raise self._refusal(value, "does not know the sizes that it depends on")
         return self._outside(lambda: self.parent.read(graph.emit(REPLAY, arguments)[0]))
@@ -180,15 +183,16 @@ def trace(
         results = function(*[log.placeholder(type_) for type_ in types])
         assigned = [handle for handle, _ in log.assigned.values()]
         outputs = tuple([position_of(log, x) for x in (*results, *assigned)])
-        state = tuple([log.positions[value] for _, value in log.assigned.values()])
-        key = (tuple(log.entries[1::2]), len(types), outputs, state)
-        graph, hidden = _graphs.get(key) or _graphs.put(key, _extracted(*key), graph_weight(len(log.entries)))
+        state = tuple([log.entered[value] for _, value in log.assigned.values()])
+        key = (tuple(log.nodes), len(types), outputs, state)
+        graph, hidden = _graphs.get(key) or _graphs.put(key, _extracted(*key), graph_weight(len(log.nodes)))
         return Traced(graph, [log.captured[position] for position in hidden], assigned, log)
     finally:
         thread.log = outer
         for handle, value in log.assigned.values():
             handle._value = value
-        log.entries, log.positions, log.numbers, log.captured, log.assigned = [], {}, {}, {}, {}
+        log.captured, log.assigned = {}, {}
+        log.start_afresh()
 
 
 def _extracted(

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tape.log import Log, Value, thread
+from tape.log import Log, thread
 from tape.ops.arithmetic import cast, move, stop_gradient
 from tape.ops.creation import asarray
 from tape.recorder import identity
 from tape.schema import registry_changed
 from tape.tensor import Tensor
 from tape.types import PYTHON_SCALARS, can_cast_in_place
+from tape.values import Value
 
 
 class Variable(Tensor):

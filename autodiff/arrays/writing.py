@@ -38,8 +38,8 @@ def write(x: Any, key: Any, values: Any, add: bool = False) -> None:
 def _is_nameless_view(x: Tensor) -> bool:
     """Whether `x` would be a view in NumPy, and none of the caller's variables leads to it."""
     log = thread.log
-    position = log.positions.get(x._value)
-    if position is None or log.entries[2 * position + 1][0].schema not in (SLICE, RESHAPE, TRANSPOSE):
+    position = log.position(x._value)
+    if position is None or log.nodes[position][0].schema not in (SLICE, RESHAPE, TRANSPOSE):
         return False
     frame = user_frame()
     level = [*frame.f_locals.values(), *frame.f_globals.values()]

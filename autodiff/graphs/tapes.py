@@ -9,7 +9,7 @@ from autodiff.graphs.graph import Graph
 from autodiff.graphs.listing import distinct_names
 from autodiff.graphs.rewriting import tidied, untraced
 from autodiff.trees import flatten_any
-from gradients.reverse import Tape
+from gradients.watching import WatchingTape
 from tape import graph as graphs
 from tape.errors import GradientError, TraceError
 from tape.graph import Node
@@ -18,15 +18,14 @@ from tape.tracing import CONSTANT, constant_attrs
 from tape.types import OPAQUE
 
 
-def _nodes(tape: Tape) -> tuple[list[Node], dict[int, int]]:
+def _nodes(tape: WatchingTape) -> tuple[list[Node], dict[int, int]]:
     """The tape's ops, and the position among them of each Value's id."""
     tape.log.sync()
     nodes: list[Node] = []
     places: dict[int, int] = {}
     numbers = iter(tape.numbers)
-    for stretch, ids in tape.seen:
-        positions = [*stretch.inputs, *range(stretch.start, stretch.start + len(stretch.nodes))]
-        id_at = dict(zip(positions, ids, strict=True))
+    for index, (stretch, *_) in enumerate(tape.seen):
+        id_at = tape.ids_in(index)
         for position, (op, *operands) in enumerate(stretch.nodes, stretch.start):
             if op.schema is NUMBER:
                 node: Node = (signature(CONSTANT, (), **constant_attrs(next(numbers), op.type)),)
@@ -46,7 +45,7 @@ def _nodes(tape: Tape) -> tuple[list[Node], dict[int, int]]:
     return nodes, places
 
 
-def recorded(tape: Tape) -> tuple[Contents, int]:
+def recorded(tape: WatchingTape) -> tuple[Contents, int]:
     """The tape's ops, and how many of their inputs it watched: those come first.
 
     A tape does not keep the arrays that it met, so each is an input. The outputs are what no op used.
@@ -72,7 +71,7 @@ def recorded(tape: Tape) -> tuple[Contents, int]:
     return contents, len(watched)
 
 
-def picture(tape: Tape) -> str:
+def picture(tape: WatchingTape) -> str:
     """The tape's ops as SVG, with their backward pass if that can be traced."""
     contents, watched = recorded(tape)
     if watched:

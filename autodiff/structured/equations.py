@@ -15,10 +15,10 @@ from autodiff.control_flow import cond, while_loop
 from autodiff.trees import Structure, flatten, flatten_any, ravel, tree_map
 from gradients.forward import push_forward
 from gradients.jacobians import Function, of_first
-from gradients.reverse import paused
 from gradients.transcript import transcribe
 from tape import ops
 from tape.errors import TraceError, user_line
+from tape.listening import paused
 from tape.log import thread
 from tape.ops.implicit import CONVERGED, HOST_SOLVE, ROOT, NotConverged, solve_linear
 from tape.recorder import REPLAY, apply, unobserved

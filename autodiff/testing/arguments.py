@@ -13,10 +13,11 @@ from autodiff.testing.packing import Arrays
 from autodiff.testing.spaces import Case
 from autodiff.testing.subject import Subject
 from autodiff.trees import flatten, flatten_any
-from gradients.reverse import Tape
-from tape.log import Value, next_id, thread
+from gradients.watching import WatchingTape
+from tape.log import Moment, thread
 from tape.recorder import as_tensor, identity
 from tape.tensor import Tensor
+from tape.values import Value
 from tape.variable import Variable
 
 
@@ -51,10 +52,10 @@ class Call:
 
     def discover(self, case: Case) -> None:
         """Run `f` once, to find its Variables. It raises what `f` raises."""
-        first_id = next_id()
-        with Tape() as tape:
+        start = Moment()
+        with WatchingTape() as tape:
             self.subject(case).run()
-        self.variables = [v for v in tape.variables if isinstance(v, Variable) and v._identity() < first_id]
+        self.variables = [v for v in tape.variables if isinstance(v, Variable) and start.found(v._identity())]
         self.initial = [v.numpy() for v in self.variables]
 
     @contextmanager

@@ -1,11 +1,12 @@
 """Counting a function's ops, so that one that does not end at the checker's inputs is stopped."""
 
 import math
-from typing import Any
 
 from tape.listeners import Stretch
-from tape.log import Listening, Value, next_id
+from tape.listening import Listening
+from tape.log import Moment
 from tape.tensor import Tensor
+from tape.values import Value
 
 MAX_OPS = 200_000  # for a run whose usual length is not known yet
 
@@ -21,14 +22,14 @@ class Meter(Listening):
     """
 
     def __init__(self, limit: float = math.inf) -> None:
-        self.limit, self.count, self.first_id = limit, 0, next_id()
+        self.limit, self.count, self.start = limit, 0, Moment()
         self.assigned: dict[int, tuple[Tensor, Value]] = {}
 
     def rebinding(self, handle: Tensor) -> None:
-        if handle._identity() < self.first_id:
+        if self.start.found(handle._identity()):
             self.assigned.setdefault(id(handle), (handle, handle._value))
 
-    def absorb(self, stretch: Stretch, values: Any) -> None:
+    def absorb(self, stretch: Stretch, values: list[Value], epoch: int) -> None:
         self.count += len(stretch.nodes)
         if self.count > self.limit:
             self.limit = math.inf

@@ -18,7 +18,7 @@ from autodiff.testing.report import Report
 from autodiff.testing.spaces import Case, Space
 from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES
-from gradients.reverse import paused
+from tape.listening import paused
 from tape.log import thread
 from tape.recorder import intercepting
 from tape.schema import Signature
