@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,7 +17,6 @@ from autodiff.testing.subject import Subject
 RELATIVE = 1e-7  # lets a rule spell a constant to eight digits
 DECISIVE = 0.25  # a comparison counts if it would have seen an error of this fraction
 JITTERS = 8
-TIES = 4  # how many groups of equal elements to follow
 
 
 @dataclass
@@ -40,7 +38,6 @@ class Comparison:
     Attributes:
         decisive: how many comparisons could have failed, and did not.
         smooth: no kink, jump or edge of the domain was seen.
-        tied: the directions move equal elements together.
     """
 
     def __init__(self, subject: Subject, effort: int, given: bool, rng: np.random.Generator) -> None:
@@ -49,7 +46,7 @@ class Comparison:
         self.narrow = any(a.dtype != b.dtype for a, b in zip(subject.inputs, self.evaluate.subject.inputs, strict=True))
         self.outputs = subject.run() if self.narrow else self.evaluate.outputs
         self.value = pack(self.outputs)
-        self.decisive, self.precision, self.tied = 0, 0.0, False
+        self.decisive, self.precision = 0, 0.0
         self.scales = np.maximum(abs(self.evaluate.point), 1)
         self.scales[~np.isfinite(self.scales)] = 0
         self.empty = not (self.scales.any() and self.value.size)
@@ -63,24 +60,6 @@ class Comparison:
             scale = abs(self.slopes.value) + self.slopes.reach
             self.sharp = self.slopes.error <= 1e-3 * scale
             self.calm = self.smooth and bool((self.slopes.error <= 1e-3 * scale.max(axis=0) + 1e-13).all())
-
-    def along_ties(self) -> Comparison | None:
-        """The same point, with each group of equal elements moving as one. None unless such a group is at a kink.
-
-        A rule may share a gradient among ties as it likes, but `max(x, x)` is `x`, so the shares must add up.
-        """
-        if self.empty or self.smooth:
-            return None
-        point = self.evaluate.point
-        values, counts = np.unique(point[self.scales > 0], return_counts=True)
-        repeated = self.rng.permutation(values[counts > 1])[:TIES]
-        if not repeated.size:
-            return None
-        other = copy.copy(self)
-        other.tied, other.directions = True, self.scales * (point == repeated[:, None])
-        other.slopes = measure(self.evaluate, other.directions, self.rng)
-        other.unusable = other.slopes.rough | ~np.isfinite(self.value)
-        return other
 
     def along(self, *groups: np.ndarray) -> np.ndarray:
         """For each group of coordinates, a direction that moves just those."""
@@ -154,9 +133,8 @@ class Comparison:
         wide = self.evaluate.value
         alike = ~(touches @ ~(abs(self.value - wide) <= 0.01 * (abs(wide) + 1e-4 * self.slopes.reach.max(axis=0))))
         finite = np.isfinite(actual)
-        if self.calm:
-            for row, column in np.argwhere(valid & ~finite & alike[:, None] & self._must_be_finite(cotangents))[:1]:
-                return Disagreement(cotangents[row], self.directions[column])
+        for row, column in np.argwhere(valid & ~finite & alike[:, None] & self._must_be_finite(cotangents))[:1]:
+            return Disagreement(cotangents[row], self.directions[column])
 
         valid &= finite & ~((actual == 0) & (expected != 0) & ~(touches @ ~self.slopes.resting.T))
         gap = np.where(valid, abs(actual - expected), 0)
@@ -177,7 +155,7 @@ class Comparison:
         largest = limits(*self.subject.inputs, *self.outputs).largest
         in_range = abs(cotangents) @ (abs(self.slopes.value).max(axis=0) + abs(self.evaluate.value)) < largest**0.8
         moves = self.slopes.reach > 0
-        return in_range[:, None] & (self.sharp | ~moves).all(axis=1) & moves.any(axis=1)
+        return self.calm & in_range[:, None] & (self.sharp | ~moves).all(axis=1) & moves.any(axis=1)
 
     def _allow_for_rounding(
         self, tolerance: np.ndarray, gap: np.ndarray, cotangents: np.ndarray, gradients: np.ndarray
@@ -197,9 +175,8 @@ class Comparison:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The measured slope for each cotangent and direction, and how far from it a right rule may be."""
         eps, tiny, _ = limits(*self.subject.inputs, *self.outputs)
-        relative = DECISIVE if self.tied else RELATIVE  # at ties, the rounding of users' ops is not measured
         underflow = min(tiny**0.75, tiny * 2**64) * np.maximum(abs(cotangents).max(axis=1, initial=0), 1)[:, None]
-        tolerance = abs(cotangents) @ (slopes.error + (relative + 8 * eps) * abs(slopes.value)).T
+        tolerance = abs(cotangents) @ (slopes.error + (RELATIVE + 8 * eps) * abs(slopes.value)).T
         tolerance += 4 * eps * self.project(abs(gradients), abs(directions)) + underflow * abs(directions).sum(axis=1)
         return cotangents @ slopes.value.T, np.nan_to_num(tolerance, nan=0.0, posinf=np.inf)
 
@@ -219,7 +196,7 @@ class Comparison:
 
     def _jittered(self, cotangents: np.ndarray) -> np.ndarray:
         try:
-            with jittering(self.rng, users_ops=not self.tied):  # jitter would hide a user's `max` by breaking its ties
+            with jittering(self.rng):
                 return self.subject.gradients(cotangents)
         except Exception:
             return np.full((len(cotangents), self.scales.size), np.nan)
@@ -236,8 +213,7 @@ class Comparison:
         steps = [finest, *longest * np.array([1, 0.71, 0.43, 0.29, 0.17, 0.03]), (finest * longest) ** 0.5]
         # The mean of the two sides cancels the rule's steady drift.
         sides = self.evaluate.point + np.multiply.outer(np.multiply.outer(steps, [-1, 1]), direction)
-        # A tie may lie on a second kink, as in `relu(x) - relu(-y)` at zero. Then the rule is off at that point alone.
-        means = [self.project(self.subject.gradients(cotangent[None]), direction[None]).item()] if self.tied else []
+        means = []
         for pair in sides:
             with suppress(Exception):
                 pulled = [wide.at(unpack(x, wide.inputs)).gradients(cotangent[None]) for x in pair]

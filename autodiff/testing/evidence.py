@@ -45,8 +45,6 @@ def evidence(failure: Failure) -> Evidence:
 
     inputs = comparison.subject.inputs
     gradient = comparison.subject.gradients(finding.cotangent[None])[0]
-    if comparison.tied:
-        return _at_tie(comparison, finding, gradient, cotangents)
     coordinate = _wrong_coordinate(comparison, finding, gradient)
     ends = list(accumulate(widths(inputs)))
     index = int(np.searchsorted(ends, coordinate, side="right"))
@@ -69,15 +67,6 @@ def evidence(failure: Failure) -> Evidence:
     with suppress(Exception):
         found.pattern = by_experiment(comparison, finding, expected, own) or found.pattern
     return found
-
-
-def _at_tie(comparison: Comparison, finding: Disagreement, gradient: np.ndarray, cotangents: Arrays) -> Evidence:
-    """No single element has a slope there, so the evidence is one sum."""
-    column = (comparison.directions == finding.direction).all(axis=1).argmax()
-    group = np.flatnonzero(comparison.directions[column])
-    expected = comparison.slopes.value[column] @ finding.cotangent / comparison.scales[group[0]]
-    pattern = "The gradients of tied elements do not add up to the slope of moving them together. Share it among them."
-    return Evidence(None, np.array(expected), np.array(gradient[group].sum()), np.array(True), cotangents, pattern)
 
 
 def _measured(

@@ -56,12 +56,6 @@ def jittered(
     return tuple(_shaken(x, type_, rng) for x, type_ in zip(result, signature.outputs, strict=True))
 
 
-def jittering(rng: np.random.Generator, users_ops: bool = True) -> AbstractContextManager[None]:
-    """A block in which every op, forward and backward, is jittered; or without `users_ops`, every built-in one."""
-
-    def interceptor(op: Signature, inputs: Sequence[Any], record: Callable[..., Any]) -> Any:
-        if op.schema.user_defined and not users_ops:
-            return record(op, inputs)
-        return jittered(op, inputs, lambda operands: record(op, operands), rng)
-
-    return intercepting(interceptor)
+def jittering(rng: np.random.Generator) -> AbstractContextManager[None]:
+    """A block in which every op, forward and backward, is jittered."""
+    return intercepting(lambda op, inputs, record: jittered(op, inputs, lambda xs: record(op, xs), rng))

@@ -98,12 +98,10 @@ class Search:
             evaluate = comparison.evaluate
             self.work += (evaluate.ops + evaluate.size // 20) * (4 if evaluate.batched else 40)
             disagreement = comparison.disagreement()
-            self.report.tally(f"order {order}").add(comparison.decisive, comparison.precision)
-            if not disagreement and (tied := comparison.along_ties()):
-                comparison, disagreement = tied, tied.disagreement()
             if disagreement and (order == 1 or given or not _overflows(current)):
                 failure = None if modes or not evaluate.batched else self._mode("batching", case, subject)
                 return failure or Failure(case, subject, order, "reverse", disagreement, comparison)
+            self.report.tally(f"order {order}").add(comparison.decisive, comparison.precision)
             if comparison.empty or not comparison.smooth:
                 break
             if order == 1 and modes and (failure := self._mode("forward", case, subject)):

@@ -179,35 +179,6 @@ def test_kink_spoils_only_its_own_direction():
     mismatch(custom(lambda x: ad.sum(abs(x)), lambda g, x: 2 * g * ad.sign(x)), x, search=False)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("share", [0, 1])
-def test_shares_of_a_tie_must_add_up(share, dtype, registry):
-    def shared(share):
-        return lambda op, g: [g * ad.where(ad.equal(*op.inputs), share, x == op.outputs[0]) for x in op.inputs]
-
-    ad.define_op("Larger", elementwise=True)(lambda xp, x, y: xp.maximum(x, y))
-    ad.register_gradient("Larger")(shared(0.5))
-    check_op("Larger", dtypes=[dtype], order=1)
-    ad.register_gradient("Larger")(shared(share))
-    error = mismatch("Larger", dtypes=[dtype], check=check_op)
-    assert "tied elements" in str(error)
-    np.testing.assert_allclose(error.actual, 2 * share * error.expected, rtol=1e-5)
-    mismatch(error.code, {"np": np} | globals(), check=eval)
-
-
-@pytest.mark.parametrize(
-    "f", [lambda x: ad.nn.relu(x[0]) - ad.nn.relu(-x[1]), ad.std, ad.median, lambda x: ad.linalg.norm(x - x[0])]
-)
-def test_ties_on_other_kinks_are_no_mismatch(f):
-    check_gradient(lambda x: (f(x), x), np.zeros(3))
-
-
-def test_mode_that_compared_nothing_is_not_counted():
-    forward = check_gradient(ad.sin, X.astype("float16"), search=False).checks["forward"]
-    assert not forward.cases
-    assert "half precision" in forward.skipped
-
-
 def test_same_seed_gives_the_same_report_without_compiling():
     before = ad.counters().compilations
     with ad.execution("xla"):
@@ -318,3 +289,9 @@ def test_notebook_display_is_well_formed_and_escaped():
 def test_bad_arguments_are_explained(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_mode_that_compared_nothing_is_not_counted():
+    forward = check_gradient(ad.sin, X.astype("float16"), search=False).checks["forward"]
+    assert not forward.cases
+    assert "half precision" in forward.skipped
