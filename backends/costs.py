@@ -13,6 +13,7 @@ XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 10.0, 0.7, 100.0
 XLA_HAND_OFF, INLINE_ELEMENTS = 25.0, 1000  # XLA passes all but the smallest programs to another thread
 COMPILE, COMPILE_NODE = 25_000.0, 400.0
 COMPILE_LOOP, LOOP_BYTES = 1500.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
+UNPLANNED_RUNS = 8  # planning a light graph takes as long as this many runs without a plan lose
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
 TIDY_NODE, TIDY_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
 WHILE_STEPS = 20  # a guess, since only the values know

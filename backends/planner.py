@@ -25,13 +25,13 @@ from backends.partitioning import Partitioned, split_axis
 from backends.rewrites import Simplifier
 from backends.splitting import Runner, Stage, Staged, by_place, reaches_apart, stages
 from backends.xla import Executable
-from tape.cache import Cache, FirstSights, graph_cache, graph_weight
+from tape.cache import Cache, Sights, graph_cache, graph_weight
 from tape.cuts import Cut
 from tape.errors import Failure
 from tape.graph import Graph, Node, needed
 from tape.listeners import picker
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
-from tape.schema import CALL, INPUTS, input_node
+from tape.schema import INPUTS, input_node
 from tape.types import HOST, OPAQUE
 
 MODES = ("auto", "numpy", "xla")
@@ -56,8 +56,8 @@ class _Totals:
 settings, totals = _Settings(), _Totals()
 programs: Cache[Program] = graph_cache()
 executables: Cache[Runner] = graph_cache()
-_first_sights = FirstSights()
-_signature, _light, _nbytes, _schema = itemgetter(0), attrgetter("light"), attrgetter("nbytes"), attrgetter("schema")
+_sights = Sights()
+_signature, _light, _nbytes = itemgetter(0), attrgetter("light"), attrgetter("nbytes")
 _NUMPY_DATA = {np.ndarray, float, int, np.float32, np.float64}
 
 
@@ -108,11 +108,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _is_passing(cut: Cut, nodes: tuple[Node, ...]) -> bool:
-    """Whether a cut is light, and has not been seen before. The only light call is a backward pass that is new."""
+    """Whether a cut is light, and has not yet come often enough to be worth planning."""
     signatures = list(map(_signature, nodes))
     if not all(map(_light, signatures)) or sum(map(_nbytes, signatures)) > costs.UNPLANNED_BYTES:
         return False
-    return CALL in map(_schema, signatures) or _first_sights.is_new(cut)
+    return _sights.count(cut) <= costs.UNPLANNED_RUNS
 
 
 def hurry(nodes: Sequence[Node], data: Iterable[Any], results: list[Any]) -> bool:

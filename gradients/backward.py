@@ -58,7 +58,6 @@ class Backward:
         self.call: Signature | None = None  # kept only if it will come again, since it makes a cycle
         if all([link[0].stretch.recurring for link in request[0]]):  # noqa: C419
             self.call = self.signature()
-            self.call.light = False
 
     def signature(self) -> Signature:
         """The op that calls it. It is not interned, since the table's key would keep this alive."""

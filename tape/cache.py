@@ -42,15 +42,18 @@ class Cache(Generic[T]):
         return len(self._young) + len(self._old)
 
 
-class FirstSights:
-    """Tells keys that have come before from those that have not, without keeping them alive."""
+class Sights:
+    """Counts how often keys have come, without keeping them alive."""
 
     def __init__(self) -> None:
-        self._hashes: Cache[bool] = Cache(10_000)
+        self._counts: Cache[list[int]] = Cache(10_000)
 
-    def is_new(self, key: Hashable) -> bool:
+    def count(self, key: Hashable) -> int:
+        """Including this time."""
         fingerprint = hash(key)
-        return self._hashes.get(fingerprint) is None and self._hashes.put(fingerprint, True)
+        count = self._counts.get(fingerprint) or self._counts.put(fingerprint, [0])
+        count[0] += 1
+        return count[0]
 
 
 def graph_cache() -> Cache:

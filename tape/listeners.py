@@ -8,7 +8,7 @@ from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
-from tape.cache import Cache, FirstSights, graph_cache, graph_weight
+from tape.cache import Cache, Sights, graph_cache, graph_weight
 from tape.graph import Node
 from tape.schema import INPUT, NUMBER, SCALAR
 
@@ -52,7 +52,7 @@ class Stretch:
 
 
 _stretches: Cache[Stretch] = graph_cache()
-_first_sights = FirstSights()
+_sights = Sights()
 
 
 def stretch_of(start: int, nodes: tuple[Node, ...]) -> Stretch:
@@ -60,7 +60,7 @@ def stretch_of(start: int, nodes: tuple[Node, ...]) -> Stretch:
     found = _stretches.get(key)
     if found is not None and found.nodes == nodes and found.start == start:
         return found
-    if len(nodes) > 4 and all(map(_light, map(_signature, nodes))) and _first_sights.is_new(key):
+    if len(nodes) > 4 and all(map(_light, map(_signature, nodes))) and _sights.count(key) == 1:
         return Stretch(start, nodes, recurring=False)
     return _stretches.put(key, Stretch(start, nodes, recurring=True), graph_weight(len(nodes)))
 
