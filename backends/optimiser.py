@@ -1,21 +1,23 @@
 """Rewrites for graphs that come back, on either backend. They change results by rounding at most."""
 
+import functools
+import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from backends.folding import with_folded_masks
-from backends.rewrites import Simplifier
-from tape.graph import Builder, Graph, Node
+from backends.rewrites import Simplifier, Writer
+from tape.graph import Graph, Node
 from tape.ops.arithmetic import ADD, MUL, NEG, SUB
 from tape.ops.products import MATMUL
 from tape.ops.reductions import SUM, count
 from tape.ops.shapes import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
-from tape.schema import TO_DEVICE, Schema, signature
+from tape.schema import TO_DEVICE, Schema
 from tape.tracing import CONSTANT, constant_attrs
-from tape.types import HALVES, Shape, type_of
+from tape.types import HALVES, type_of
 
-MERGED_TERMS, MERGED_BYTES = 64, 1 << 20  # how much a merged sum may keep waiting
+THIN_BYTES, MERGED_BYTES = 1 << 18, 8 << 20  # how much one term of a merged sum, and all, may keep waiting
 
 
 def optimised(graph: Graph) -> Graph:
@@ -25,24 +27,7 @@ def optimised(graph: Graph) -> Graph:
     return _with_merged_sums(algebra.graph(graph.emit(algebra, range(graph.arity))).pruned()).pruned()
 
 
-class _Writer(Builder):
-    """A builder that makes nodes from schemas."""
-
-    __slots__ = ()
-
-    def op(self, schema: Schema, *operands: int, **attrs: Any) -> int:
-        return self.add((signature(schema, tuple(map(self.type, operands)), **attrs), *operands))
-
-    def shaped(self, schema: Schema, position: int, shape: Shape) -> int:
-        return position if self.type(position).shape == shape else self.op(schema, position, shape=shape)
-
-    def operand_of(self, schema: Schema, position: int) -> int | None:
-        """The first operand of the node at `position`, if that is this op and does not also fix a weak type."""
-        node = self.nodes[position]
-        return node[1] if node[0].schema is schema and not self.type(node[1]).weak else None
-
-
-class _Algebra(Simplifier, _Writer):
+class _Algebra(Simplifier):
     """Removes the no-ops that gradient rules leave, and does arithmetic before broadcasting and not after."""
 
     __slots__ = ()
@@ -58,7 +43,7 @@ class _Algebra(Simplifier, _Writer):
         return super().add(node)
 
 
-def _before_broadcast(graph: _Writer, node: Node) -> int | None:
+def _before_broadcast(graph: Writer, node: Node) -> int | None:
     op, *operands = node
     small = [graph.operand_of(BROADCAST, position) for position in operands]
     if all(position is None for position in small) or op.items or op.schema.user_defined:
@@ -69,7 +54,7 @@ def _before_broadcast(graph: _Writer, node: Node) -> int | None:
     return graph.shaped(BROADCAST, result, op.type.shape)
 
 
-def _multiply(graph: _Writer, node: Node) -> int | None:
+def _multiply(graph: Writer, node: Node) -> int | None:
     for factor, other in (node[1:], node[:0:-1]):
         op = graph.nodes[factor][0]
         if (
@@ -81,7 +66,7 @@ def _multiply(graph: _Writer, node: Node) -> int | None:
     return None
 
 
-def _add(graph: _Writer, node: Node) -> int | None:
+def _add(graph: Writer, node: Node) -> int | None:
     for total, term in (node[1:], node[:0:-1]):
         negated = graph.operand_of(NEG, term)
         if negated is not None and graph.type(negated).inexact:
@@ -89,7 +74,7 @@ def _add(graph: _Writer, node: Node) -> int | None:
     return None
 
 
-def _sum(graph: _Writer, node: Node) -> int | None:
+def _sum(graph: Writer, node: Node) -> int | None:
     (op, x), axes = node, node[0].attrs["axes"]
     if not op.type.inexact or op.type.dtype in HALVES or not op.inputs[0].size:
         return None
@@ -104,7 +89,7 @@ def _sum(graph: _Writer, node: Node) -> int | None:
     return graph.shaped(BROADCAST, graph.op(MUL, total, factor), op.type.shape)
 
 
-def _reshape(graph: _Writer, node: Node) -> int | None:
+def _reshape(graph: Writer, node: Node) -> int | None:
     shape = node[0].type.shape
     if (inner := graph.operand_of(RESHAPE, node[1])) is not None:
         return graph.shaped(RESHAPE, inner, shape)
@@ -113,12 +98,12 @@ def _reshape(graph: _Writer, node: Node) -> int | None:
     return node[1]
 
 
-def _broadcast(graph: _Writer, node: Node) -> int | None:
+def _broadcast(graph: Writer, node: Node) -> int | None:
     inner = graph.operand_of(BROADCAST, node[1])
     return node[1] if inner is None else graph.shaped(BROADCAST, inner, node[0].type.shape)
 
 
-def _transpose(graph: _Writer, node: Node) -> int | None:
+def _transpose(graph: Writer, node: Node) -> int | None:
     axes = node[0].attrs["axes"]
     if (inner := graph.operand_of(TRANSPOSE, node[1])) is not None:
         return graph.op(TRANSPOSE, inner, axes=tuple(graph.nodes[node[1]][0].attrs["axes"][axis] for axis in axes))
@@ -126,7 +111,7 @@ def _transpose(graph: _Writer, node: Node) -> int | None:
 
 
 # A rule proposes a replacement, which is taken only if it has the node's own type.
-_RULES: dict[Schema, Callable[[_Writer, Node], int | None]] = {
+_RULES: dict[Schema, Callable[[Writer, Node], int | None]] = {
     MUL: _multiply,
     ADD: _add,
     SUM: _sum,
@@ -143,31 +128,28 @@ def _with_merged_sums(graph: Graph) -> Graph:
     """
     nodes = graph.nodes
     uses = Counter([*graph.outputs, *[operand for node in nodes for operand in node[1:]]])
-    writer = _Writer(nodes[: graph.arity])
+    writer = Writer(nodes[: graph.arity])
     moved: dict[int, int] = {position: position for position in range(graph.arity)}
-    waiting: dict[int, tuple[list[int], list[Node]]] = {}  # an unfinished sum: its plain terms and its thin ones
+    waiting: dict[int, tuple[list[int], list[Node], int]] = {}  # an unfinished sum: plain terms, thin ones, their bytes
 
     def finished(position: int) -> int:
         if position in waiting:
-            plain, thin = waiting.pop(position)
-            terms = plain + _merged(writer, thin)
-            moved[position] = terms[0]
-            for term in terms[1:]:
-                moved[position] = writer.op(ADD, moved[position], term)
+            plain, thin, _ = waiting.pop(position)
+            moved[position] = functools.reduce(functools.partial(writer.op, ADD), plain + _merged(writer, thin))
         return moved[position]
 
     addends = {p for node in nodes if _is_plain_sum(node) for p in node[1:] if uses[p] == 1}
     for position, node in enumerate(graph.body, graph.arity):
         if _is_plain_sum(node) and any(p in waiting for p in node[1:]):
-            parts = [waiting.pop(p) if p in waiting else ([moved[p]], []) for p in node[1:]]
-            plain, thin = parts[0][0] + parts[1][0], parts[0][1] + parts[1][1]
-            waiting[position] = plain if len(plain) < 2 else [writer.op(ADD, *plain)], thin
-            if len(thin) >= MERGED_TERMS or sum(t.nbytes for term in thin for t in term[0].inputs) > MERGED_BYTES:
-                waiting[position] = [finished(position)], []
+            parts = [waiting.pop(p) if p in waiting else ([moved[p]], [], 0) for p in node[1:]]
+            plain, thin, size = map(operator.iadd, *parts)
+            waiting[position] = plain if len(plain) < 2 else [writer.op(ADD, *plain)], thin, size
+            if size > MERGED_BYTES:
+                waiting[position] = [finished(position)], [], 0
             if position not in addends:
                 finished(position)
         elif position in addends and _is_thin(node[0]):
-            waiting[position] = [], [(node[0], *map(finished, node[1:]))]
+            waiting[position] = [], [(node[0], *map(finished, node[1:]))], sum(t.nbytes for t in node[0].inputs)
         else:
             moved[position] = writer.add((node[0], *map(finished, node[1:])))
     return writer.graph(list(map(finished, graph.outputs)))
@@ -179,19 +161,19 @@ def _is_plain_sum(node: Node) -> bool:
 
 def _is_thin(op: Any) -> bool:
     if op.schema is SUM:
-        return op.attrs["axes"] == (0,) and op.inputs[0].ndim == 2 and op.inputs[0].nbytes <= MERGED_BYTES // 32
+        return op.attrs["axes"] == (0,) and op.inputs[0].ndim == 2 and op.inputs[0].nbytes <= THIN_BYTES // 8
     if op.schema is not MATMUL or any(t.ndim != 2 or t.dtype != op.type.dtype for t in op.inputs):
         return False
-    return sum(t.nbytes for t in op.inputs) <= min(2 * op.nbytes + 4096, MERGED_BYTES // 4)
+    return sum(t.nbytes for t in op.inputs) <= min(2 * op.nbytes + 4096, THIN_BYTES)
 
 
-def _merged(writer: _Writer, terms: list[Node]) -> list[int]:
+def _merged(writer: Writer, terms: list[Node]) -> list[int]:
     results: list[int] = []
-    for schema in (MATMUL, SUM):
-        alike = [term for term in terms if term[0].schema is schema]
+    for op in dict.fromkeys([term[0] for term in terms]):
+        alike = [term for term in terms if term[0] is op]
         if len(alike) < 4:
             results += map(writer.add, alike)
-        elif schema is SUM:
+        elif op.schema is SUM:
             results.append(writer.op(SUM, _rows(writer, [term[1] for term in alike], False), axes=(0,)))
         else:
             left = writer.op(TRANSPOSE, _rows(writer, [term[1] for term in alike], True), axes=(1, 0))
@@ -199,7 +181,7 @@ def _merged(writer: _Writer, terms: list[Node]) -> list[int]:
     return results
 
 
-def _rows(writer: _Writer, matrices: list[int], transposed: bool) -> int:
+def _rows(writer: Writer, matrices: list[int], transposed: bool) -> int:
     """The matrices, or their transposes, one below the other."""
     width = writer.type(matrices[0]).shape[not transposed]
     vectors = [writer.operand_of(RESHAPE, position) for position in matrices]

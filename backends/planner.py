@@ -23,6 +23,7 @@ from backends.numpy import QUIET, Plan, Undo
 from backends.optimiser import optimised
 from backends.partitioning import Partitioned, split_axis
 from backends.rewrites import Simplifier
+from backends.rolling import rolled
 from backends.splitting import Runner, Stage, Staged, by_place, reaches_apart, stages
 from backends.xla import Executable
 from tape.cache import Cache, Sights, graph_cache, graph_weight
@@ -214,7 +215,8 @@ class Program:
     def _compile(self) -> None:
         self._tidy()
         try:
-            staged = Staged(self.graph, stages(self.graph), _executable)
+            graph = rolled(self.graph)
+            staged = Staged(graph, stages(graph), _executable)
             self.compiled = staged if len(staged.stages) > 1 else staged.stages[0][0]
         except Exception as error:  # a user's kernel that JAX cannot trace
             self.refusal = error

@@ -11,9 +11,27 @@ from tape.ops.shapes import BROADCAST
 from tape.recorder import IDENTITY
 from tape.schema import CALL, ITEM, Schema, signature
 from tape.tracing import CONSTANT
+from tape.types import Shape
 
 
-class Simplifier(Builder):
+class Writer(Builder):
+    """A builder that makes nodes from schemas."""
+
+    __slots__ = ()
+
+    def op(self, schema: Schema, *operands: int, **attrs: Any) -> int:
+        return self.add((signature(schema, tuple(map(self.type, operands)), **attrs), *operands))
+
+    def shaped(self, schema: Schema, position: int, shape: Shape) -> int:
+        return position if self.type(position).shape == shape else self.op(schema, position, shape=shape)
+
+    def operand_of(self, schema: Schema, position: int) -> int | None:
+        """The first operand of the node at `position`, if that is this op and does not also fix a weak type."""
+        node = self.nodes[position]
+        return node[1] if node[0].schema is schema and not self.type(node[1]).weak else None
+
+
+class Simplifier(Writer):
     """A builder that writes out calls, and drops what only mattered to tapes."""
 
     __slots__ = ("scans", "urgent")

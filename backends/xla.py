@@ -11,6 +11,7 @@ import numpy as np
 from backends.binding import Array, lowering
 from backends.devices import jax_device, put, runtime, sharding_of
 from backends.lowering import lower, pinned_settings, with_flag
+from backends.packing import Packs
 from tape.graph import Graph
 from tape.listeners import picker
 from tape.schema import INPUT
@@ -46,36 +47,29 @@ class Executable:
     def __init__(self, graph: Graph, device: str, layouts: Sequence[Any] | None = None) -> None:
         self.device = device
         types = graph.input_types
-        self.arrays = [index for index in range(graph.arity) if graph.nodes[index][0].schema is INPUT]
-        self.visitors = [slot for slot, i in enumerate(self.arrays) if types[i].device != device and not layouts]
-        # Python numbers travel in one vector per dtype: 200 cost 12 microseconds so, and 320 one by one.
-        packs: dict[np.dtype, list[int]] = {}
-        for index in sorted(set(range(graph.arity)) - set(self.arrays)):
-            packs.setdefault(types[index].dtype, []).append(index)
-        self.pick, self.packs = picker(self.arrays), [(picker(indices), dtype) for dtype, indices in packs.items()]
+        # XLA would copy an output that is an input or another output.
+        computed = [p for p in dict.fromkeys(graph.outputs) if graph.nodes[p][0].schema is not INPUT]
+        self.packs = packs = Packs(graph, computed)
+        slots = {position: slot for slot, position in enumerate([*computed, *packs.arrays])}
+        self.order = None if tuple(computed) == graph.outputs else [slots[position] for position in graph.outputs]
+        self.pick = picker(packs.arrays)
+        self.visitors = [slot for slot, i in enumerate(packs.arrays) if types[i].device != device and not layouts]
         self.wide = any(type_.dtype.itemsize >= 8 for type_ in types)  # JAX would narrow such NumPy arguments
         self.calls = 0
         self.sampled: dict[int, np.ndarray] = {}  # holding them keeps their ids theirs, and stops writes in place
         self.residents: dict[int, Any] = {}
-        # XLA would copy an output that is an input or another output.
-        computed = [position for position in dict.fromkeys(graph.outputs) if position not in self.arrays]
-        slots = {position: slot for slot, position in enumerate([*computed, *self.arrays])}
-        self.order = None if tuple(computed) == graph.outputs else [slots[position] for position in graph.outputs]
         self.leavers = [(slot, t.device) for slot, t in enumerate(graph.output_types) if t.device != device]
         self.checked = False
 
         def program(*arguments: Array) -> list[Array]:
-            inputs = dict(zip(self.arrays, arguments, strict=False))
-            for indices, pack in zip(packs.values(), arguments[len(self.arrays) :], strict=True):
-                inputs.update(zip(indices, jax.numpy.unstack(pack), strict=True))
-            ordered = [inputs[index] for index in range(graph.arity)]
-            ok, results = with_flag(lower, None, Graph(graph.nodes, graph.arity, computed), ordered)
+            count = len(packs.arrays)
+            ok, results = with_flag(lower, None, packs.graph, [*arguments[:count], *packs.unpack(arguments[count:])])
             self.checked = ok is not None
             return [*results, ok] if self.checked else results
 
         target, sharding = jax_device(device), sharding_of(device)
-        shapes = [(types[i].shape, types[i].dtype, layouts[i] if layouts else sharding) for i in self.arrays]
-        shapes += [((len(indices),), dtype, sharding) for dtype, indices in packs.items()]
+        shapes = [(types[i].shape, types[i].dtype, layouts[i] if layouts else sharding) for i in packs.arrays]
+        shapes += [((len(indices),), dtype, sharding) for dtype, indices in packs.contents.items()]
         lowering.fenced_loop = False
         with pinned_settings():
             specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for shape, dtype, layout in shapes]
@@ -83,7 +77,7 @@ class Executable:
         self.compiled = _compile(lowered, _options(target.platform, graph))
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
-        arguments = given = list(self.pick(inputs)) if self.packs else inputs
+        arguments = given = list(self.pick(inputs))
         self.calls += 1
         if not self.calls % RESIDENCE_CALLS:
             self._settle(given)
@@ -91,8 +85,8 @@ class Executable:
             arguments = list(map(self.residents.get, map(id, given), given))
         for slot in self.visitors:
             arguments = [*arguments[:slot], put(arguments[slot], self.device), *arguments[slot + 1 :]]
-        for pick, dtype in self.packs:
-            arguments = [*arguments, np.array(pick(inputs), dtype)]
+        if self.packs.pickers:
+            arguments = arguments + self.packs.pack(inputs)
         try:
             if self.wide:
                 with jax.enable_x64(True):
