@@ -8,7 +8,7 @@ from autodiff.graphs.rewriting import portable, tidied
 from autodiff.trees import flatten_any
 from backends.custom import Custom
 from backends.devices import customs, put
-from backends.planner import MODES
+from backends.settings import MODES
 from tape import graph as graphs
 from tape.log import thread
 

@@ -1,13 +1,14 @@
 """`explain`: what ran on NumPy, what was compiled, and what keeps code from being compiled."""
 
 import linecache
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from autodiff.trees import flatten_any
 from backends import costs, planner
+from backends.programs import Program
+from backends.settings import settings, totals
 from tape.errors import user_line
 from tape.graph import Node
 from tape.log import Log, thread
@@ -33,7 +34,7 @@ class _Run(NamedTuple):
     cause: str
     nodes: tuple[Node, ...]
     lines: dict[int, str]  # by position in `nodes`
-    program: planner.Program | None  # None if it was run op by op
+    program: Program | None  # None if it was run op by op
     compilations: int  # the total before it
 
 
@@ -62,7 +63,7 @@ class _Witness(Log):
         finally:
             self.reader = ""
 
-    def note(self, nodes: tuple[Node, ...], program: planner.Program | None) -> None:
+    def note(self, nodes: tuple[Node, ...], program: Program | None) -> None:
         calls = [node[0] for node in nodes if node[0].schema is CALL]
         if any(call.attrs["compile"] for call in calls):
             cause, values = f"the jitted call at {_quoted(user_line())}", []
@@ -71,7 +72,7 @@ class _Witness(Log):
             other = "a long run of ops, ending" if long else "the derivative" if calls else "the end of a block"
             cause, values = self.reader or f"{other} at {_quoted(user_line())}", self.values[-len(nodes) :]
         lines = {position: self.lines[value.id] for position, value in enumerate(values) if value.id in self.lines}
-        self.runs.append(_Run(cause, nodes, lines, program, planner.totals.compilations))
+        self.runs.append(_Run(cause, nodes, lines, program, totals.compilations))
 
 
 def _quoted(line: str) -> str:
@@ -108,20 +109,21 @@ def _verdict(runs: list[_Run], on_xla: int, earlier: Sequence[tuple[Node, ...]])
         return f"It cannot be compiled: {program.refusal}"
     if on_xla and program is not None and program.compiled is not None:
         return "It is compiled, and cached by its structure."
-    if planner.settings.mode == "numpy":
+    if settings.mode == "numpy":
         return 'The execution mode is "numpy", so nothing is compiled.'
+    saving = (program and program.saving) or 0
     is_new = program is None or program.runs == 1
     if is_new and (difference := _difference(last, [*[run.nodes for run in runs[-2::-1]], *earlier])):
         return difference
     if len({tuple(op.schema for _, op in _ops(run.nodes)) for run in runs}) > max(2, len(runs) // 2):
         return "Its ops differ from run to run, so no program comes back often enough to compile."
-    if last.cause.startswith("the read") and (program is None or program.saving <= 0):
+    if last.cause.startswith("the read") and (program is None or not saving > 0):
         return "This read keeps it cold: it cuts the work into pieces too small to gain from XLA. Read less often."
     if program is None:
         return "It is new and small, so it ran op by op. If it comes back, it is planned and perhaps compiled."
-    if program.saving <= 0:
+    if not saving > 0:
         return "It stays on NumPy, which is faster for so little work than calling XLA."
-    remaining = math.ceil(((program.price or costs.compilation(program.graph)) - program.lost) / program.saving)
+    remaining = costs.runs_to_go(program.price or program.estimated_price(), program.lost, saving, program.runs)
     return f"It will be compiled after about {remaining:,} more runs, when the time lost on NumPy would pay for that."
 
 
@@ -133,17 +135,17 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Call `f(*args, **kwargs)` once, and say what ran on NumPy, what was compiled, and why."""
     if not unobserved():
         raise RuntimeError("call ad.explain outside any tape or transform, and put those inside the function")
-    outer, log, totals = thread.log, _Witness(), planner.totals
+    outer, log = thread.log, _Witness()
     outer.cut()
     earlier = [program.nodes for program in planner.programs.values()][::-1]
     on_xla: list[int] = []  # the total before each run
 
-    def witness(nodes: tuple[Node, ...], program: planner.Program | None) -> None:
+    def witness(nodes: tuple[Node, ...], program: Program | None) -> None:
         on_xla.append(totals.xla_runs)
         log.note(nodes, program)
 
     try:
-        thread.log, planner.settings.witness = log, witness
+        thread.log, settings.witness = log, witness
         result = f(*args, **kwargs)
         log.reader = "the function's result"
         log.cut()
@@ -151,7 +153,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
             if isinstance(leaf, Tensor):
                 leaf.block_until_ready()
     finally:
-        thread.log, planner.settings.witness = outer, None
+        thread.log, settings.witness = outer, None
 
     groups: dict[str, list[_Run]] = {}
     xla: Counter[str] = Counter()

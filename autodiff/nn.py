@@ -19,8 +19,8 @@ from tape.ops import (
     softplus,
     sparse_softmax_cross_entropy,
 )
-from tape.ops.nn import real_floating
-from tape.recorder import as_tensor
+from tape.ops.nn import SIGMOID_CROSS_ENTROPY, real_floating
+from tape.recorder import apply, as_tensor
 from tape.tensor import Tensor
 from tape.types import HALVES, broadcast_shapes, float32
 
@@ -77,10 +77,7 @@ def sigmoid_cross_entropy(logits: Any, labels: Any) -> Tensor:
         raise ValueError(f"expected one label for each of the {logits.type} logits, and got {labels.type}")
     if not labels.type.inexact:
         labels = ops.cast(labels, logits.dtype)
-    # Neither term cancels the other. A term of weight zero is zero, even at an infinite logit.
-    if_true = softplus(-ops.where((labels == 0) & (logits == -np.inf), 0, logits))
-    if_false = softplus(ops.where((labels == 1) & (logits == np.inf), 0, logits))
-    return labels * if_true + (1 - labels) * if_false
+    return apply(SIGMOID_CROSS_ENTROPY, logits, labels)
 
 
 def layer_norm(x: Any, scale: Any = None, bias: Any = None, eps: Any = 1e-5) -> Tensor:

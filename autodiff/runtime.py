@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from backends import planner
 from backends.devices import device_name, devices
+from backends.programs import executables
+from backends.settings import checked_mode, settings, totals
 from tape import cuts
 from tape.log import thread
 from tape.ops import arithmetic
@@ -28,8 +30,7 @@ class Counters(NamedTuple):
 
 def counters() -> Counters:
     """How many programs have run on each backend, and how many were compiled."""
-    totals = planner.totals
-    return Counters(totals.numpy_runs, totals.xla_runs, totals.compilations, len(planner.executables))
+    return Counters(totals.numpy_runs, totals.xla_runs, totals.compilations, len(executables))
 
 
 @contextmanager
@@ -38,14 +39,14 @@ def execution(mode: str) -> Iterator[None]:
 
     The environment variable AUTODIFF_EXECUTION sets the default.
     """
-    outer, mode = planner.settings.mode, planner.checked_mode(mode, "the execution mode")
+    outer, mode = settings.mode, checked_mode(mode, "the execution mode")
     thread.log.cut()
-    planner.settings.mode = mode
+    settings.mode = mode
     try:
         yield
         thread.log.cut()
     finally:
-        planner.settings.mode = outer
+        settings.mode = outer
 
 
 @contextmanager

@@ -6,6 +6,7 @@ the schema names and returns the schema's dtype. Half-precision operands reach i
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ T = TypeVar("T")
 NUMPY, XLA = "numpy", "xla"
 
 
+@dataclass(eq=False)
 class Kernel:
     """An op's implementation on one backend.
 
@@ -34,10 +36,14 @@ class Kernel:
         passes: about how many NumPy calls over its operands it makes, for the planner's estimates.
         halves: it takes float16 and bfloat16 as they are.
         host: it is Python code, which an XLA program has to call back.
+        library: its time on a large array goes to a routine that XLA calls too, such as LAPACK's.
     """
 
-    def __init__(self, binder: Binder, passes: float = 1, halves: bool = False, host: bool = False) -> None:
-        self.binder, self.passes, self.halves, self.host = binder, passes, halves, host
+    binder: Binder
+    passes: float = 1
+    halves: bool = False
+    host: bool = False
+    library: bool = False
 
 
 def binder(*names: str | Schema, backend: str | None = None, **traits: Any) -> Callable[[F], F]:

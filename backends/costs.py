@@ -1,21 +1,27 @@
 """The planner's estimates, in microseconds. They depend on counts and sizes, never on the clock."""
 
+import math
+
 from backends.binding import NUMPY
 from tape.graph import Graph
 from tape.ops.control import WHILE
+from tape.ops.products import MATMUL
 from tape.schema import INPUT, ITEM, Signature
 from tape.types import HOST
 
-NUMPY_CALL = 0.7
-NUMPY_BYTE = 6e-5  # moving a byte through NumPy, beyond what a fused loop takes
+NUMPY_CALL = 0.5
+NUMPY_BYTE = 4e-5  # moving a byte through NumPy, beyond what a fused loop takes
 ACCELERATOR_BYTE = 1e-3  # the same where XLA has an accelerator, from which NumPy must also fetch the data
-XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 10.0, 0.7, 100.0
-XLA_HAND_OFF, INLINE_ELEMENTS = 25.0, 1000  # XLA passes all but the smallest programs to another thread
-COMPILE, COMPILE_NODE = 25_000.0, 400.0
-COMPILE_LOOP, LOOP_BYTES = 1500.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
-UNPLANNED_RUNS = 8  # planning a light graph takes as long as this many runs without a plan lose
+XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 10.0, 1.0, 100.0
+XLA_HAND_OFF, INLINE_ELEMENTS = 35.0, 1000  # XLA passes all but the smallest programs to another thread
+XLA_PRODUCT, PRODUCT_BYTES = 4.0, 1 << 12  # and each matrix product above this size too
+# These are half of what compiling takes, since code that has come back this often tends to keep coming.
+COMPILE, COMPILE_NODE = 40_000.0, 2000.0
+COMPILE_LOOP, LOOP_BYTES = 2000.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
+LASTING_RUNS, LASTING_SHARE = 1000, 0.25  # after this many runs, this share of the price is enough
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
 TIDY_NODE, TIDY_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
+GENERATING_RUNS = 128
 WHILE_STEPS = 20  # a guess, since only the values know
 
 
@@ -39,21 +45,34 @@ def _op_saving(signature: Signature) -> float:
     sizes = [type_.nbytes for type_ in (*signature.inputs, *signature.outputs)]
     if schema.kind == "movement":  # a view costs nothing, and indexing touches only the part that it names
         sizes = sizes[1:-1] if "add" in signature.attrs else sizes[-1:] if schema.selects else []
-    per_byte = NUMPY_BYTE if signature.outputs[0].device == HOST else ACCELERATOR_BYTE
-    return kernel.passes * (NUMPY_CALL + per_byte * sum(sizes))
+    if signature.outputs[0].device != HOST:
+        return kernel.passes * (NUMPY_CALL + ACCELERATOR_BYTE * sum(sizes))
+    hand_off = XLA_PRODUCT if schema is MATMUL and sum(sizes) > PRODUCT_BYTES else 0
+    return kernel.passes * (NUMPY_CALL + (0 if kernel.library else NUMPY_BYTE) * sum(sizes)) - hand_off
 
 
 def saving(graph: Graph) -> float:
     """How much longer one run of a graph takes on NumPy than on XLA."""
     arrays = sum(node[0].schema is INPUT for node in graph.nodes[: graph.arity]) + len(graph.outputs)
-    return sum([op_saving(node[0]) for node in graph.body]) - XLA_CALL - XLA_ARRAY * arrays
+    call = XLA_CALL + XLA_ARRAY * arrays + (0 if runs_inline(graph) else XLA_HAND_OFF)
+    return sum([op_saving(node[0]) for node in graph.body]) - call
 
 
-def is_awkward(graph: Graph) -> bool:
-    """Whether a graph is too large for XLA to run on the caller's thread, and too small to repay the hand-off."""
-    elements = sum(type_.size for node in graph.body for type_ in node[0].outputs)
-    return elements >= INLINE_ELEMENTS and saving(graph) < XLA_HAND_OFF
+def runs_inline(graph: Graph) -> bool:
+    """Whether XLA would run a graph on the caller's thread."""
+    return sum(type_.size for node in graph.body for type_ in node[0].outputs) < INLINE_ELEMENTS
 
 
 def compilation(graph: Graph) -> float:
     return COMPILE + sum(COMPILE_NODE + COMPILE_LOOP * (op.nbytes >= LOOP_BYTES) for op in graph.signatures())
+
+
+def discounted(price: float, runs: int) -> float:
+    """How much time a program must have lost on NumPy to be compiled after this many runs."""
+    return price if runs <= LASTING_RUNS else LASTING_SHARE * price
+
+
+def runs_to_go(price: float, lost: float, saving: float, runs: int) -> int:
+    """How many more runs a program will have on NumPy."""
+    in_full, lasting = (math.ceil((share * price - lost) / saving) for share in (1, LASTING_SHARE))
+    return min(in_full, max(lasting, LASTING_RUNS + 1 - runs))

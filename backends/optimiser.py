@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from backends.folding import with_folded_masks
+from backends.folding import folded
 from backends.rewrites import Simplifier, Writer
 from tape.graph import Graph, Node
 from tape.ops.arithmetic import ADD, MUL, NEG, SUB
@@ -22,7 +22,7 @@ THIN_BYTES, MERGED_BYTES = 1 << 18, 8 << 20  # how much one term of a merged sum
 
 def optimised(graph: Graph) -> Graph:
     """An equivalent graph with the same inputs, and less work."""
-    graph = with_folded_masks(graph)
+    graph = folded(graph)
     algebra = _Algebra(graph.nodes[: graph.arity])
     return _with_merged_sums(algebra.graph(graph.emit(algebra, range(graph.arity))).pruned()).pruned()
 

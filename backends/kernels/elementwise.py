@@ -91,7 +91,7 @@ def complex_(xp: Any, real: Array, imag: Array) -> Array:
 
 @kernel("SechSquared", passes=3)
 def sech_squared(xp: Any, x: Array) -> Array:
-    if xp is np and x.size < 256 and x.dtype.kind == "f":  # fewer calls, though cosh is slow per element
+    if xp is np and x.size <= 1024 and x.dtype.kind == "f":  # fewer calls, though cosh is slow per element
         return xp.square(xp.reciprocal(xp.cosh(x)))
     small = xp.exp(-2 * (xp.where(x.real < 0, -x, x) if x.dtype.kind == "c" else xp.abs(x)))
     return 4 * small / xp.square(1 + small)

@@ -12,7 +12,7 @@ from tape.schema import Signature
 XLA_AXES = 3  # the most that XLA transforms at once
 
 
-@binder(FFT, RFFT, IRFFT, passes=8)
+@binder(FFT, RFFT, IRFFT, passes=8, library=True)
 def transform(xp: Any, signature: Signature) -> Bound:
     if signature.type.size == 0:
         return empty(xp, signature)

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Callable, Sequence
+from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,17 @@ def _locator(key: Key) -> Callable[..., tuple]:
 
 @binder("Slice", backend=NUMPY)
 def slice_on_numpy(xp: Any, signature: Signature) -> Bound:
-    locate = _locator(signature.attrs["key"])
-    if 4 * signature.nbytes > signature.inputs[0].nbytes:
-        return lambda x, *starts: x[locate(*starts)]
+    key, (x, *starts) = signature.attrs["key"], signature.inputs
+    locate = _locator(key)
+    read: Bound = lambda x, *starts: x[locate(*starts)]  # noqa: E731
+    if not starts:
+        read = itemgetter(locate())
+    elif key == (INDEX, *[(0, size, 1) for size in x.shape[1:]]):
+        read = getitem
+        if x.ndim == 1:  # one of NumPy's scalars
+            return read
     # A small view would keep all of `x` alive, and stop later writes from being done in place.
-    return lambda x, *starts: x[locate(*starts)].copy()
+    return read if 4 * signature.nbytes > x.nbytes else lambda *operands: read(*operands).copy()
 
 
 def _add_into(x: np.ndarray, place: Any, values: Array) -> None:
@@ -108,7 +115,7 @@ def slice_update_on_xla(xp: Any, signature: Signature) -> Bound:
         spans, zero = _spans(lengths, steps), np.zeros((), x.dtype)
         values = lax.rev(values.reshape(lengths), [axis for axis, step in enumerate(steps) if step < 0])
         gaps = [(0, 0, _stride(step) - 1) for step in steps]
-        if add and not starts and (type(x.size) is not int or 8 * values.size >= x.size):  # a pad fuses with others
+        if add and not starts and (type(x.size) is not int or 2 * values.size > x.size):  # a pad fuses with others
             margins = zip(corner, spans, x.shape, gaps, strict=True)
             return x + lax.pad(values, zero, [(c, size - c - span, gap[2]) for c, span, size, gap in margins])
         new = lax.pad(values, zero, gaps) if spans != lengths else values

@@ -120,7 +120,7 @@ def _system(xp: Any, signature: Signature, solver: Bound) -> Bound:
     return broadcasting
 
 
-@binder(LU, backend=NUMPY, passes=4)
+@binder(LU, backend=NUMPY, passes=4, library=True)
 def lu_on_numpy(xp: Any, signature: Signature) -> Bound:
     # The transpose is what LAPACK's column order makes of a matrix, so factoring that saves a slow copy.
     getrf = lapack("getrf", signature)
@@ -132,7 +132,7 @@ def lu_on_xla(xp: Any, signature: Signature) -> Bound:
     return lambda a: lax.linalg.lu(a.mT)[:2]
 
 
-@binder(SOLVE, backend=NUMPY, passes=5)
+@binder(SOLVE, backend=NUMPY, passes=5, library=True)
 def solve_on_numpy(xp: Any, signature: Signature) -> Bound:
     gesv, getrs, flipped = lapack("gesv", signature), lapack("getrs", signature), signature.attrs["adjoint"]
 
@@ -184,7 +184,7 @@ def solve_on_xla(xp: Any, signature: Signature) -> Bound:
     return _system(xp, signature, factored if len(signature.inputs) > 2 else direct)
 
 
-@binder(INV, backend=NUMPY, passes=6)
+@binder(INV, backend=NUMPY, passes=6, library=True)
 def inv_on_numpy(xp: Any, signature: Signature) -> Bound:
     if signature.type.size == 0:
         return empty(xp, signature)
@@ -253,7 +253,7 @@ def _by_halves(lower: bool, unit: bool, a: np.ndarray, b: np.ndarray) -> np.ndar
     return np.concatenate([x, y][::step], -2)
 
 
-@binder(CHOLESKY, backend=NUMPY, passes=4)
+@binder(CHOLESKY, backend=NUMPY, passes=4, library=True)
 def cholesky_on_numpy(xp: Any, signature: Signature) -> Bound:
     if signature.type.size == 0:
         return empty(xp, signature)

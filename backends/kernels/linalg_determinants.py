@@ -16,7 +16,7 @@ from tape.ops.linalg import COFACTORS, DET, SLOGDET
 from tape.schema import Signature
 
 
-@binder(SLOGDET, DET, backend=NUMPY, passes=8)
+@binder(SLOGDET, DET, backend=NUMPY, passes=8, library=True)
 def determinant_on_numpy(xp: Any, signature: Signature) -> Bound:
     return np.linalg.det if signature.schema is DET else np.linalg.slogdet
 

@@ -20,7 +20,7 @@ def _suits_scipy(xp: Any, signature: Signature) -> bool:
     return xp is np and a.dtype in (float32, complex64) and a.ndim == 2 and suits_scipy(signature, tiny=0)
 
 
-@binder(EIGH, passes=30)
+@binder(EIGH, passes=30, library=True)
 def eigh(xp: Any, signature: Signature) -> Bound:
     lower, vectors = signature.attrs["lower"], signature.attrs["vectors"]
     if signature.inputs[0].size == 0:
@@ -38,7 +38,7 @@ def eigh(xp: Any, signature: Signature) -> Bound:
     return screened(xp, results, xp.tril if lower else xp.triu)
 
 
-@binder(EIG, passes=30)
+@binder(EIG, passes=30, library=True)
 def eig(xp: Any, signature: Signature) -> Bound:
     if signature.inputs[0].size == 0:
         return empty(xp, signature)
@@ -56,7 +56,7 @@ def _svd(xp: Any, signature: Signature) -> Bound:
     return partial(library, full_matrices=False)
 
 
-@binder(SVD, passes=30)
+@binder(SVD, passes=30, library=True)
 def svd(xp: Any, signature: Signature) -> Bound:
     if signature.inputs[0].size == 0:
         return empty(xp, signature)
@@ -71,7 +71,7 @@ def svd(xp: Any, signature: Signature) -> Bound:
     return screened(xp, results)
 
 
-@binder(PINV, passes=40)
+@binder(PINV, passes=40, library=True)
 def pinv(xp: Any, signature: Signature) -> Bound:
     if signature.inputs[0].size == 0:
         return empty(xp, signature)
@@ -85,7 +85,7 @@ def pinv(xp: Any, signature: Signature) -> Bound:
     return screened(xp, results)
 
 
-@binder(QR, passes=40)
+@binder(QR, passes=40, library=True)
 def qr(xp: Any, signature: Signature) -> Bound:
     complete, (q, r) = signature.attrs["complete"], signature.type
     if signature.inputs[0].size == 0:

@@ -6,14 +6,21 @@ import scipy.special
 from jax import lax
 
 from backends.binding import NUMPY, XLA, Array, Bound, binder, fence, kernel
+from backends.kernels.reductions import summing
+from backends.kernels.shapes import SHARED, shared
+from tape.ops.reductions import kept_shape
 from tape.schema import Signature
 
 Axes = tuple[int, ...]
 
 
-@binder("Relu")
+@binder("Relu", halves=True)
 def relu(xp: Any, signature: Signature) -> Bound:
-    return lambda x: xp.maximum(x, x.dtype.type(0))
+    type_ = signature.type
+    zero = np.zeros((), type_.dtype)
+    if xp is np and type_.size <= SHARED:  # twice as fast as with one zero
+        zero = shared(0, type_.dtype, type_.size).reshape(type_.shape)
+    return lambda x: xp.maximum(x, zero)
 
 
 @kernel("Sigmoid", backend=XLA)
@@ -30,6 +37,8 @@ def expit(xp: Any, signature: Signature) -> Bound:
 
 @kernel("SigmoidSlope", passes=6)
 def sigmoid_slope(xp: Any, x: Array) -> Array:
+    if xp is np and x.size <= 1024:  # fewer calls, though cosh is slow per element
+        return xp.square(0.5 / xp.cosh(0.5 * x))
     small = xp.exp(-xp.abs(x))
     return small / xp.square(1 + small)
 
@@ -37,6 +46,13 @@ def sigmoid_slope(xp: Any, x: Array) -> Array:
 @kernel("Softplus", passes=6)
 def softplus(xp: Any, x: Array) -> Array:
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+@kernel("SigmoidCrossEntropy", passes=10)
+def sigmoid_cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
+    # Neither term cancels the other. One of weight zero is zero, even at an infinite logit.
+    weight = (logits > 0) - labels
+    return xp.where(xp.isinf(logits) & (weight == 0), 0, weight * logits) + xp.log1p(xp.exp(-xp.abs(logits)))
 
 
 # A least-squares fit of `ndtr(-a) * exp(a * a / 2) / t` in `t = 1 / (1 + 0.3 * a)`, for `a` from 0 to 15.
@@ -106,10 +122,25 @@ def _log_total(xp: Any, shifted: Array, axes: Axes) -> Array:
     return xp.log1p(_total(xp, terms - ones, axes) + (_total(xp, ones, axes) - 1))
 
 
-@kernel("Softmax", passes=8)
-def softmax(xp: Any, x: Array, *, axes: Axes) -> Array:
-    terms = xp.exp(_shifted(xp, x, axes)[0])
-    return terms / xp.maximum(_total(xp, terms, axes), 1)  # the total is under 1 only if all are zero
+def _is_moderate(x: np.ndarray) -> bool:
+    """Whether the exponentials, their sums and their ratios are all in range with no shift, which saves ten calls."""
+    sizes = np.abs(x)
+    return bool(x.size) and sizes.item(sizes.argmax()) < 30
+
+
+@binder("Softmax", passes=6)
+def softmax(xp: Any, signature: Signature) -> Bound:
+    shape, axes = signature.type.shape, signature.attrs["axes"]
+    add, kept = xp is np and summing(shape, axes, signature.operands[0]), kept_shape(shape, axes)
+
+    def function(x: Array) -> Array:
+        if add and _is_moderate(x):
+            terms = np.exp(x)
+            return terms / add(terms).reshape(kept)
+        terms = xp.exp(_shifted(xp, x, axes)[0])
+        return terms / xp.maximum(_total(xp, terms, axes), 1)  # the total is under 1 only if all are zero
+
+    return function
 
 
 @kernel("LogSoftmax", passes=12)
@@ -130,12 +161,23 @@ def cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
     return xp.sum(labels * xp.where((labels == 0) & (surprise == np.inf), 0, surprise), -1)
 
 
-@kernel("SparseSoftmaxCrossEntropy", passes=12)
-def sparse_cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
-    axes = (logits.ndim - 1,)
-    shifted = _shifted(xp, logits, axes)[0]
-    picked = shifted.reshape(labels.size, logits.shape[-1])[xp.arange(labels.size), labels.ravel()]
-    return xp.maximum(_log_total(xp, shifted, axes), 0).reshape(labels.shape) - picked.reshape(labels.shape)
+@binder("SparseSoftmaxCrossEntropy", passes=9)
+def sparse_cross_entropy(xp: Any, signature: Signature) -> Bound:
+    shape, (*_, classes) = signature.type.shape, signature.inputs[0].shape
+    axes = (len(shape),)
+    add = xp is np and summing((*shape, classes), axes, signature.operands[0])
+
+    def function(logits: Array, labels: Array) -> Array:
+        if add and _is_moderate(logits):
+            terms, places = np.exp(logits, order="C"), np.arange(0, logits.size, classes).reshape(shape) + labels
+            right = terms.take(places)
+            terms.put(places, 0)
+            return np.log1p(add(terms) / right)
+        shifted = _shifted(xp, logits, axes)[0]
+        picked = shifted.reshape(labels.size, classes)[xp.arange(labels.size), labels.ravel()]
+        return xp.maximum(_log_total(xp, shifted, axes), 0).reshape(shape) - picked.reshape(shape)
+
+    return function
 
 
 @kernel("Standardize", passes=8)

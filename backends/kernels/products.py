@@ -1,3 +1,4 @@
+import operator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ def matmul(xp: Any, signature: Signature) -> Bound:
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product fuses with its neighbours
         return xp.multiply
     work = a.size * b.shape[-1]
-    if signature.type.device == HOST and a.ndim > 1 and b.ndim == 2 and type(work) is int and work >= 1 << 23:
+    if signature.type.device == HOST and a.ndim > 1 and b.ndim == 2 and type(work) is int and work >= 1 << 21:
         # XLA would copy a stack to flatten it, and fold a transpose into the product, which then takes a slower
         # library. Avoiding both saves a small transformer 7%.
         return lambda x, y: (fence(x.reshape(-1, b.shape[0])) @ y).reshape(signature.type.shape)
@@ -23,10 +24,10 @@ def matmul(xp: Any, signature: Signature) -> Bound:
 @binder("MatMul", backend=NUMPY)
 def blas_matmul(xp: Any, signature: Signature) -> Bound:
     a, b = signature.inputs
-    if a.ndim <= 2 and b.ndim <= 2 and signature.nbytes < 1 << 14:
+    if a.ndim <= 2 and b.ndim <= 2 and signature.nbytes <= 1 << 15:
         return np.ndarray.dot  # half the overhead of `matmul`
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:
         return np.multiply
     if a.ndim > 2 and b.ndim == 2 and a.size:  # NumPy would multiply the stack one matrix at a time
         return lambda x, y: (x.reshape(-1, a.shape[-1]) @ y).reshape(signature.type.shape)
-    return lambda x, y: x @ y
+    return operator.matmul

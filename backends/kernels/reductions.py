@@ -1,13 +1,17 @@
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from backends.binding import NUMPY, XLA, Array, Bound, binder, fence, kernel
+from backends.kernels.shapes import SHARED, shared
 from tape.ops import count
 from tape.schema import Signature
+from tape.types import Shape
 
 LARGE = 1 << 15  # elements
+SHORT = 256  # NumPy adds longer rows in pairs, which is more accurate than a product
 FEW = 9  # this many elements per result, such as a pooling window's, are combined slice by slice
 
 _UFUNCS: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "All": np.logical_and, "Any": np.logical_or}
@@ -32,6 +36,9 @@ def _by_slices(xp: Any, combine: np.ufunc, signature: Signature) -> Bound | None
 @binder(*_UFUNCS, backend=NUMPY, passes=2)
 def reduce(xp: Any, signature: Signature) -> Bound:
     ufunc, axes = _UFUNCS[signature.schema.name], signature.attrs["axes"]
+    if signature.schema.selects and axes and not signature.type.ndim and signature.inputs[0].size <= 1024:
+        place = np.ndarray.argmax if ufunc is np.maximum else np.ndarray.argmin  # a third of `reduce`'s overhead
+        return lambda x: x.flat[place(x)]
     return _by_slices(xp, ufunc, signature) or (lambda x: ufunc.reduce(x, axes))
 
 
@@ -47,10 +54,21 @@ def total(xp: Any, signature: Signature) -> Bound:
         return sliced
     if xp is not np:
         return functools.partial(_folded_sum, xp, axes) if axes and _is_large(signature) else lambda x: xp.sum(x, axes)
-    if axes == (x.ndim - 1,) and x.inexact and x.size >= 512 and x.shape[-1] <= 64:
-        # NumPy starts a loop for each short row, which takes ten times as long as this product.
-        return lambda x: (x.reshape(-1, x.shape[-1]) @ np.ones(x.shape[-1], x.dtype)).reshape(x.shape[:-1])
-    return lambda x: np.add.reduce(x, axes)
+    return summing(x.shape, axes, signature.operands[0])
+
+
+def summing(shape: Shape, axes: tuple[int, ...], dtype: np.dtype) -> Bound:
+    """NumPy's sum. It starts a loop for each row, so a product with ones is from two to ten times faster."""
+    size, adjacent = count(shape, axes), axes and axes[-1] - axes[0] + 1 == len(axes)
+    before, after = (math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])) if adjacent else (0, 0)
+    if dtype.char not in "fd" or not before * after * size or size > (SHORT if after == 1 else SHARED):
+        return lambda x: np.add.reduce(x, axes)
+    ones, result = shared(1, dtype, size), tuple(size for axis, size in enumerate(shape) if axis not in axes)
+    if len(shape) <= 2 and len(axes) == 1:
+        return ones.dot if axes == (0,) else lambda x: x.dot(ones)
+    if after == 1:
+        return lambda x: x.reshape(before, size).dot(ones).reshape(result)
+    return lambda x: (ones @ x.reshape(before, size, after)).reshape(result)
 
 
 def _folded_sum(xp: Any, axes: tuple[int, ...], x: Array) -> Array:

@@ -1,3 +1,4 @@
+import functools
 from operator import methodcaller
 from typing import Any
 
@@ -5,6 +6,18 @@ import numpy as np
 
 from backends.binding import NUMPY, Array, Bound, binder, kernel
 from tape.schema import Signature
+
+SHARED = 1 << 15  # elements
+
+
+def shared(number: int, dtype: np.dtype, size: int) -> np.ndarray:
+    """A vector filled with a number, for kernels to keep. All sizes up to SHARED are views of one."""
+    return _filled(number, dtype)[:size]
+
+
+@functools.cache
+def _filled(number: int, dtype: np.dtype) -> np.ndarray:
+    return np.full(SHARED, number, dtype)
 
 
 @binder("Const", halves=True, passes=0)

@@ -2,7 +2,7 @@ import math
 
 from gradients.registry import Op, register_gradient
 from gradients.rules.reductions import kept
-from gradients.rules.slopes import slope
+from gradients.rules.slopes import promoted, slope
 from tape import ops
 from tape.tensor import Tensor
 from tape.types import Axes
@@ -20,6 +20,13 @@ slope("Gelu", lambda x, y: ops.gelu_slope(x))
 def gelu_slope(op: Op, grad: Tensor) -> Tensor:
     square = ops.clip(op.inputs[0], -40, 40) ** 2  # beyond, the result is zero but the square may overflow
     return grad * ((2 - square) * ops.exp(-0.5 * square) / math.sqrt(2 * math.pi))
+
+
+@register_gradient("SigmoidCrossEntropy")
+def sigmoid_cross_entropy(op: Op, grad: Tensor) -> Pair:
+    # sigmoid(x) - y would round to zero where the label is 1 and the logit is large.
+    x, y = promoted(op)
+    return grad * ((1 - y) * ops.sigmoid(x) - y * ops.sigmoid(-x)), -grad * x
 
 
 @register_gradient("Relu")

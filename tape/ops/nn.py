@@ -42,6 +42,7 @@ sigmoid_slope = named(unary(_activation("SigmoidSlope")), "sigmoid_slope", "`sig
 softplus = named(unary(_activation("Softplus")), "softplus", "`log(1 + exp(x))`, without overflow.")
 gelu = named(unary(_activation("Gelu")), "gelu", "`x` times the normal distribution function of `x`.")
 gelu_slope = named(unary(_activation("GeluSlope")), "gelu_slope", "The derivative of `gelu`.")
+SIGMOID_CROSS_ENTROPY = elementwise("SigmoidCrossEntropy", 2, real_floating, accepts="f")
 
 
 def _bias_add_type(x: Type, bias: Type, *, channel_axis: int) -> Type:
