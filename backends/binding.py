@@ -114,6 +114,7 @@ def conformed(result: Any, signature: Signature) -> Any:
 class _Lowering(threading.local):
     ok: Any = None  # whether every check so far holds, in the XLA program being built; None if it has none
     loops = 0  # how many loops the op being lowered is inside
+    fences = 0
     fenced_loop = False
 
 
@@ -122,6 +123,7 @@ lowering = _Lowering()
 
 def fence(arrays: T) -> T:
     """The same arrays, which XLA will not fuse with what makes them."""
+    lowering.fences += 1
     lowering.fenced_loop |= lowering.loops > 0
     return lax.optimization_barrier(arrays)
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 from backends.binding import Array, lowering
 from backends.devices import jax_device, put, runtime, sharding_of
-from backends.lowering import lower, pinned_settings, with_flag
+from backends.lowering import in_one_kernel, lower, pinned_settings, suits_one_kernel, with_flag
 from backends.packing import Packs
 from tape.graph import Graph
 from tape.listeners import picker
@@ -70,10 +71,12 @@ class Executable:
         target, sharding = jax_device(device), sharding_of(device)
         shapes = [(types[i].shape, types[i].dtype, layouts[i] if layouts else sharding) for i in packs.arrays]
         shapes += [((len(indices),), dtype, sharding) for dtype, indices in packs.contents.items()]
+        whole = target.platform == "cpu" and not layouts and computed and suits_one_kernel(graph)
+        function = partial(in_one_kernel, program) if whole else program
         lowering.fenced_loop = False
         with pinned_settings():
             specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for shape, dtype, layout in shapes]
-            lowered = jax.jit(program, out_shardings=sharding if layouts is None else None).lower(*specs)
+            lowered = jax.jit(function, out_shardings=sharding if layouts is None else None).lower(*specs)
         self.compiled = _compile(lowered, _options(target.platform, graph))
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
