@@ -13,6 +13,7 @@ from tape.errors import GradientError
 from tape.tensor import Tensor
 
 Argnums = int | Sequence[int]
+_LEAF = flatten_any(0)[1]
 
 
 class FlatCall:
@@ -30,28 +31,37 @@ class FlatCall:
     ) -> None:
         self.f, self.args, self.kwargs, self.has_aux = f, args, kwargs, has_aux
         self.single = not isinstance(argnums, tuple | list)
-        self.positions: Sequence[int] = [argnums] if self.single else argnums  # type: ignore[list-item, assignment]
+        self.positions: Sequence[int] = (argnums,) if self.single else argnums  # type: ignore[assignment]
         try:
-            chosen = tuple([args[position] for position in self.positions])
+            chosen = tuple(map(args.__getitem__, self.positions))
         except IndexError:
             raise TypeError(f"argnums is {argnums}, but the function got {len(args)} positional arguments") from None
         if not self.single and len({position % len(args) for position in self.positions}) < len(self.positions):
             raise ValueError(f"argnums names an argument twice: {argnums}")
-        leaves, self.structure = flatten_any(chosen)
-        self.leaves = [x if isinstance(x, Tensor) and x._value.type.inexact else _differentiable(x) for x in leaves]
+        self.leaves, self.structure = flatten_any(chosen)
+        for x in self.leaves:
+            if not (isinstance(x, Tensor) and x._value.type.inexact):
+                self.leaves = list(map(_differentiable, self.leaves))
+                break
         self.aux: Any = None
 
     def __call__(self, *leaves: Tensor) -> list[Tensor]:
-        args, others = list(self.args), [*self.args, self.kwargs]
-        for position, argument in zip(self.positions, self.structure.unflatten(leaves), strict=True):
-            args[position], others[position % len(args)] = argument, None
-        alone = len(args) == 1 and not self.kwargs
-        result = self.f(*args) if alone else call_unchanged(self.f, args, self.kwargs, others)
+        given = self.structure.unflatten(leaves)
+        if len(given) == len(self.args) == 1 and not self.kwargs:
+            result = self.f(*given)
+        else:
+            args, others = list(self.args), [*self.args, self.kwargs]
+            for position, argument in zip(self.positions, given):  # noqa: B905
+                args[position], others[position % len(args)] = argument, None
+            result = call_unchanged(self.f, args, self.kwargs, others)
         if self.has_aux:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(f"with has_aux=True the function must return a pair, not a {type(result).__name__}")
             result, self.aux = result
-        results, self.result = flatten(float(result) if type(result) is int else result, "the function's result")
+        if type(result) is Tensor:
+            results, self.result = [result], _LEAF
+        else:
+            results, self.result = flatten(float(result) if type(result) is int else result, "the function's result")
         # A result that another thread computed must pass through this one's log, where tapes notice that.
         return list(map(ops.copy, results)) if crossings.several else results
 
@@ -85,8 +95,11 @@ def call_unchanged(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     before = [(x, x._value) for x in leaves if type(x) is Tensor]
     try:
         result = f(*args, **kwargs)
-        updated = {id(x): Tensor(x._value) for x, value in before if x._value is not value}
-        return tree_map(lambda x: updated.get(id(x), x), result) if updated else result
+        for x, value in before:
+            if x._value is not value:
+                updated = {id(x): Tensor(x._value) for x, value in before if x._value is not value}
+                return tree_map(lambda x: updated.get(id(x), x), result)  # noqa: B023
+        return result
     finally:
         for x, value in before:
             x._value = value

@@ -137,7 +137,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         raise RuntimeError("call ad.explain outside any tape or transform, and put those inside the function")
     outer, log = thread.log, _Witness()
     outer.cut()
-    earlier = [program.nodes for program in planner.programs.values()][::-1]
+    earlier = [program.nodes for program in planner.programs.contents()][::-1]
     on_xla: list[int] = []  # the total before each run
 
     def witness(nodes: tuple[Node, ...], program: Program | None) -> None:

@@ -15,7 +15,8 @@ __all__ = ["elementwise_grad", "grad", "value_and_grad", "vjp"]
 def _gradient(call: FlatCall, scalar: bool, keep_value: bool) -> tuple[Any, Any]:
     results, tape, sources = record_on_tape(call, call.leaves)
     if scalar:
-        if call.result.num_nodes != 1 or len(results) != 1 or results[0].shape != () or results[0].type.kind != "f":
+        type_ = results[0]._value.type if call.result.num_nodes == len(results) == 1 else None
+        if type_ is None or type_.ndim or type_.kind != "f":
             raise GradientError(
                 f"grad needs a function that returns one real float scalar, and this one returned "
                 f"{call.result.unflatten([x.type for x in results])}. Reduce it with ad.sum, use ad.jacobian or "

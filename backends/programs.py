@@ -85,7 +85,7 @@ class Program:
         self.runs += 1
         if self.apart:
             return self._run_by_place(data)
-        if mode == "auto" and not self.due:
+        if mode == "auto" and not self.due and self.price != math.inf:
             self.due = self._is_due()
         if mode == "xla" or (mode == "auto" and self.due):
             if self.compiled is None and self.refusal is None:
@@ -122,8 +122,8 @@ class Program:
                 self.price = 0 if self.saving > 0 or self.remote or costs.runs_inline(self.graph) else math.inf
             return self.price == 0
         self.lost += self.saving
-        if self.price is None and self.tidy and self.saving > 0:
-            self.price = self.estimated_price()
+        if self.price is None and self.tidy:
+            self.price = self.estimated_price() if self.saving > 0 else math.inf
         return self.price is not None and self.lost >= costs.discounted(self.price, self.runs)
 
     def estimated_price(self) -> float:

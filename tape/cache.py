@@ -1,41 +1,41 @@
 """A bounded cache for things whose size varies, such as graphs."""
 
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-class Cache(Generic[T]):
+class Cache(dict[Hashable, T]):
     """Keeps what was used recently, up to about twice `capacity` in total weight.
 
-    Entries live in two generations, so that a hit is one dictionary look-up with no bookkeeping.
-    When the young one is full, whatever is still in the old one is dropped.
+    Entries live in two generations, of which the dictionary itself is the young one, so that a hit runs no Python.
+    When that is full, whatever is still in the old one is dropped.
     """
 
     __slots__ = ("_capacity", "_old", "_weight", "_young")
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._weight = 0
+        self._capacity, self._weight = capacity, 0
         self._young: dict[Hashable, tuple[T, int]] = {}
         self._old: dict[Hashable, tuple[T, int]] = {}
 
-    def get(self, key: Hashable) -> T | None:
-        entry = self._young.get(key)
-        if entry is not None:
-            return entry[0]
+    get: Callable[[Hashable], T | None] = dict.__getitem__  # type: ignore[assignment]
+
+    def __missing__(self, key: Hashable) -> T | None:
         entry = self._old.pop(key, None)
         return None if entry is None else self.put(key, *entry)
 
     def put(self, key: Hashable, item: T, weight: int = 1) -> T:
         if self._weight >= self._capacity:
             self._old, self._young, self._weight = self._young, {}, 0
+            self.clear()
+        self[key] = item
         self._young[key] = item, weight
         self._weight += weight
         return item
 
-    def values(self) -> list[T]:
+    def contents(self) -> list[T]:
         return [item for item, _ in (*self._old.values(), *self._young.values())]
 
     def __len__(self) -> int:

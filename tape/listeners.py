@@ -25,7 +25,7 @@ def picker(positions: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
     """A function that gives the items at these positions, three times faster than a comprehension."""
     if len(positions) > 1:
         return itemgetter(*positions)
-    return (lambda items: (items[positions[0]],)) if positions else (lambda items: ())
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class Stretch:

@@ -34,7 +34,7 @@ def as_tensor(x: Any) -> Tensor:
     return x if isinstance(x, Tensor) else convert(x)
 
 
-def _append(log: Log, node: Node) -> Tensor:
+def append(log: Log, node: Node) -> Tensor:
     # `Value(...)` and `Tensor(...)`, written out: the two calls would add 40% to an op.
     value = _new(Value)
     value.type = node[0].type
@@ -81,10 +81,10 @@ def position_of(log: Log, x: Tensor) -> int:
 def apply(schema: Schema, /, *operands: Any, **attrs: Any) -> Any:
     """Record an op on Tensors, arrays or Python numbers. Attrs must be hashable."""
     log = thread.log
-    parts: list[Any] = [schema]
+    parts: list[Any] = [(schema, *attrs.items()) if attrs else schema]
     for x in operands:
         parts.append(x._value.type if isinstance(x, Tensor) else type(x))
-    key = (*parts, *attrs.items())
+    key = tuple(parts)
     found = log.signatures.get(key)
     if found is None:
         if not all(isinstance(x, Tensor) or type(x) in PYTHON_SCALARS for x in operands):
@@ -101,7 +101,7 @@ def apply(schema: Schema, /, *operands: Any, **attrs: Any) -> Any:
         else:
             a = x._value
             node.append(a.position if a.epoch is log.epoch else log.enter(a, x))
-    return _append(log, tuple(node)) if found[0].items is None else _append_several(log, tuple(node))
+    return append(log, tuple(node)) if found[0].items is None else _append_several(log, tuple(node))
 
 
 def _learn(key: tuple, schema: Schema, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple:
@@ -114,11 +114,11 @@ def _learn(key: tuple, schema: Schema, operands: Sequence[Any], attrs: dict[str,
         if not isinstance(x, Tensor):
             types[index] = type_of((), dtypes[index], weak=stays_weak)
             number = signature(NUMBER, (), type=types[index], beside_array=any(type_.ndim for type_ in types))
-            numbers[index] = (number,), _converter(dtypes[index])
-    return _store(key, (signature(schema, tuple(types), **attrs), *numbers))
+            numbers[index] = (number,), converter(dtypes[index])
+    return store(key, (signature(schema, tuple(types), **attrs), *numbers))
 
 
-def _store(key: tuple, found: tuple) -> tuple:
+def store(key: tuple, found: tuple) -> tuple:
     if len(SIGNATURES) > MAX_SIGNATURES:
         SIGNATURES.clear()
     SIGNATURES[key] = found
@@ -126,7 +126,7 @@ def _store(key: tuple, found: tuple) -> tuple:
 
 
 @functools.cache
-def _converter(dtype: np.dtype) -> Callable[[Any], Any]:
+def converter(dtype: np.dtype) -> Callable[[Any], Any]:
     """Makes a Python number fit for this dtype, or raises now what NumPy would raise later."""
     if dtype.kind not in "iu":
         return {"b": bool, "c": complex}.get(dtype.kind, float)
@@ -142,20 +142,21 @@ def _converter(dtype: np.dtype) -> Callable[[Any], Any]:
 
 def scalar(number: Any, type_: Type) -> Tensor:
     """A Python number as an input, which may change without causing a compilation."""
-    return Tensor(Value(type_, _converter(type_.dtype)(number)))
+    return Tensor(Value(type_, converter(type_.dtype)(number)))
 
 
-def unary(schema: Schema) -> Callable[[Any], Tensor]:
-    """`apply` for an op of one input and no attrs, at under half the cost."""
+def unary(schema: Schema, **attrs: Any) -> Callable[[Any], Tensor]:
+    """`apply` for an op of one input and fixed attrs, at under half the cost."""
+    op = (schema, *attrs.items()) if attrs else schema
 
     def function(x: Any, /) -> Tensor:
         try:
             if isinstance(x, Tensor):
                 log, a = thread.log, x._value
-                found = log.signatures.get((schema, a.type))
+                found = log.signatures.get((op, a.type))
                 if found is not None:
-                    return _append(log, (found[0], a.position if a.epoch is log.epoch else log.enter(a, x)))
-            return apply(schema, x)
+                    return append(log, (found[0], a.position if a.epoch is log.epoch else log.enter(a, x)))
+            return apply(schema, x, **attrs)
         except Exception as error:
             hide_our_frames(error)
             raise
@@ -163,8 +164,9 @@ def unary(schema: Schema) -> Callable[[Any], Tensor]:
     return function
 
 
-def binary(schema: Schema, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
-    """`apply` for an op of two inputs and no attrs, at under half the cost."""
+def binary(schema: Schema, reflected: bool = False, **attrs: Any) -> Callable[[Any, Any], Tensor]:
+    """`apply` for an op of two inputs and fixed attrs, at under half the cost."""
+    op = (schema, *attrs.items()) if attrs else schema
 
     def function(x: Any, y: Any, /) -> Tensor:
         try:
@@ -175,47 +177,27 @@ def binary(schema: Schema, reflected: bool = False) -> Callable[[Any, Any], Tens
                 a = x._value
                 if isinstance(y, Tensor):
                     b = y._value
-                    found = log.signatures.get((schema, a.type, b.type))
+                    found = log.signatures.get((op, a.type, b.type))
                     if found is not None:
                         i = a.position if a.epoch is log.epoch else log.enter(a, x)
-                        return _append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
-                elif (found := log.signatures.get((schema, a.type, type(y)))) is not None:
+                        return append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
+                elif (found := log.signatures.get((op, a.type, type(y)))) is not None:
                     i = a.position if a.epoch is log.epoch else log.enter(a, x)
-                    return _append(log, (found[0], i, log.enter_number(y, found[2])))
+                    return append(log, (found[0], i, log.enter_number(y, found[2])))
                 elif type(y) is np.ndarray:
                     return function(convert(y), x) if reflected else function(x, convert(y))
             elif isinstance(y, Tensor):
                 b = y._value
-                found = log.signatures.get((schema, type(x), b.type))
+                found = log.signatures.get((op, type(x), b.type))
                 if found is not None:
                     i = log.enter_number(x, found[1])
-                    return _append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
-            return apply(schema, x, y)
+                    return append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
+            return apply(schema, x, y, **attrs)
         except Exception as error:
             hide_our_frames(error)
             raise
 
     return function
-
-
-def remembered(key: tuple, x: Tensor, slow: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """`slow(x, *arguments)`, skipping its argument handling if under `key` it has recorded just one op on `x`."""
-    log, a = thread.log, x._value
-    found = log.signatures.get(key)
-    i = a.position if a.epoch is log.epoch else log.enter(a, x)
-    if found is not None:
-        node = (found[0], i)
-        for number, how in found[1]:
-            node += (log.enter_number(number, how),)  # type: ignore[assignment]
-        return _append(log, node)
-    nodes, start = log.nodes, len(log.nodes)
-    result = slow(x, *arguments)
-    if nodes is log.nodes and not log.tracing and log.values[-1] is result._value:
-        (signature_, *operands), others = nodes[-1], range(start, len(nodes) - 1)
-        if operands == [i, *others] and all(nodes[p][0].schema is NUMBER for p in others):
-            numbers = [(log.values[p].data, (nodes[p], _converter(nodes[p][0].type.dtype))) for p in others]
-            _store(key, (signature_, numbers))
-    return result
 
 
 def record(signature_: Signature, inputs: Sequence[Tensor]) -> Any:
@@ -229,7 +211,7 @@ def record(signature_: Signature, inputs: Sequence[Tensor]) -> Any:
         finally:
             log.intercept(interceptors)
     node = (signature_, *[position_of(log, x) for x in inputs])
-    return _append(log, node) if signature_.items is None else _append_several(log, node)
+    return append(log, node) if signature_.items is None else _append_several(log, node)
 
 
 @contextmanager

@@ -152,7 +152,7 @@ _signatures: WeakValueDictionary[tuple, Signature] = WeakValueDictionary()
 _interning = threading.RLock()
 
 
-def signature(schema: Schema, inputs: tuple[Type, ...], **attrs: Any) -> Signature:
+def signature(schema: Schema, inputs: tuple[Type, ...], /, **attrs: Any) -> Signature:
     """Check the inputs and infer the result's type, once per distinct call."""
     key = (schema, inputs, *sorted(attrs.items()))
     found = _signatures.get(key)
@@ -188,6 +188,12 @@ def input_node(type_: Type) -> Node:
     if type_.input is None:
         type_.input = (Signature(INPUT, (), {"type": type_}, type_),)  # interning would keep the type alive
     return type_.input
+
+
+def scalar_node(type_: Type) -> Node:
+    if type_.scalar is None:
+        type_.scalar = (Signature(SCALAR, (), {"type": type_}, type_),)
+    return type_.scalar
 
 
 # The ops that give graphs their structure. They have no kernels.

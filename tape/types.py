@@ -45,6 +45,7 @@ class Type:
         "kind",
         "nbytes",
         "ndim",
+        "scalar",
         "shape",
         "size",
         "weak",
@@ -58,6 +59,7 @@ class Type:
         self.kind = KINDS.get(dtype, "O")
         self.inexact = self.kind in "fc"
         self.input: Any = None  # the node for an input of this type, made by `schema.input_node`
+        self.scalar: Any = None  # and for one whose data is a Python number
 
     def with_shape(self, shape: Shape) -> "Type":
         return type_of(shape, self.dtype, self.device)

@@ -6,7 +6,7 @@ from sys import getrefcount
 from typing import Any
 
 from tape.graph import Node
-from tape.schema import SCALAR, input_node, signature
+from tape.schema import input_node, scalar_node
 from tape.types import PYTHON_SCALARS, Type
 
 EPOCH_SIZE = 1 << 32
@@ -42,7 +42,7 @@ class Value:
 
 def entry_node(value: Value) -> Node:
     """The node that stands for a computed Value."""
-    return (signature(SCALAR, (), type=value.type),) if type(value.data) in PYTHON_SCALARS else input_node(value.type)
+    return scalar_node(value.type) if type(value.data) in PYTHON_SCALARS else input_node(value.type)
 
 
 def held_flags(values: Iterable[Value]) -> bytes:

@@ -9,6 +9,7 @@ from autodiff.arrays.operands import along, concrete
 from tape import ops, types
 from tape.ops import broadcast_to, copy, diagonal, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, squeeze
 from tape.ops.sorting import lines
+from tape.recalling import recalled
 from tape.recorder import as_tensor
 from tape.sizes import as_size
 from tape.tensor import Tensor
@@ -122,6 +123,7 @@ def rot90(x: Any, /, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
     return swapaxes(flipped, first, second) if k % 2 else flipped
 
 
+@recalled
 def roll(x: Any, /, shift: Any, axis: Axes = None) -> Tensor:
     """`x` shifted along the given axes, or as a flat vector. What leaves at one end comes back at the other."""
     x = as_tensor(x)

@@ -12,6 +12,7 @@ from tape.ops.arithmetic import promoted
 from tape.ops.kinds import dividing
 from tape.ops.linalg_factors import NORM
 from tape.ops.reductions import MEAN, reduce
+from tape.recalling import recalled
 from tape.recorder import apply, as_tensor
 from tape.tensor import Tensor
 from tape.types import HALVES, Axes, as_axes, float32, float64, int64, promote, real_dtype, type_of
@@ -59,6 +60,7 @@ def _spread(
     return ops.cast(total / (freedom**0.5 if root else freedom), real_dtype(dtype))
 
 
+@recalled
 def var(
     x: Any, /, axis: Axes = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = None,
     mean: Any = None, correction: Any = None,
@@ -67,6 +69,7 @@ def var(
     return _spread(False, x, axis, dtype, ddof, keepdims, where, mean, correction)
 
 
+@recalled
 def std(
     x: Any, /, axis: Axes = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = None,
     mean: Any = None, correction: Any = None,

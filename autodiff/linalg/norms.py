@@ -12,6 +12,7 @@ from tape import ops
 from tape.ops.linalg import INV, matrices
 from tape.ops.linalg_factors import NORM, SVD
 from tape.ops.linalg_ties import GUARD, negligible
+from tape.recalling import recalled
 from tape.recorder import apply, as_tensor, unobserved
 from tape.tensor import Tensor
 from tape.types import Axes, as_axes
@@ -73,6 +74,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
     return norm(x, ord, (-2, -1), keepdims)
 
 
+@recalled
 def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`vector_norm` over one axis, or `matrix_norm` over two. With no `ord` or `axis`, that of all the elements."""
     x = inexact(x)

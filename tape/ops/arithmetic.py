@@ -56,13 +56,14 @@ divide = named(binary(DIV), "divide", "`x / y`, element by element.")
 negative = named(unary(NEG), "negative", "`-x`.")
 floor_divide = named(binary(FLOOR_DIV), "floor_divide", "`x // y`, element by element.")
 remainder = named(binary(MOD), "remainder", "`x % y`, with the sign of `y`.")
+_WHOLE_POWERS = {exponent: unary(INTEGER_POW, exponent=exponent) for exponent in range(-4, 5)}
 
 
 def pow(x: Any, y: Any, /) -> Tensor:
     """`x ** y`, element by element. A whole exponent from -4 to 4 becomes multiplications."""
-    if isinstance(x, Tensor) and type(y) in (int, float) and y in range(-4, 5):
-        if x.type.inexact or (type(y) is int and y >= 0 and x.type.kind != "b"):
-            return apply(INTEGER_POW, x, exponent=int(y))
+    if isinstance(x, Tensor) and type(y) in (int, float) and y in _WHOLE_POWERS:
+        if x._value.type.inexact or (type(y) is int and y >= 0 and x.type.kind != "b"):
+            return _WHOLE_POWERS[y](x)
     if type(y) is float and y == 0.5 and isinstance(x, Tensor) and x.type.kind == "f" and not x.type.weak:
         return apply(SQRT, x)  # as NumPy does
     x, y = (v if isinstance(v, int | float | complex) else as_tensor(v) for v in (x, y))

@@ -8,6 +8,7 @@ from tape import recorder
 from tape.log import thread
 from tape.ops.arithmetic import cast, move
 from tape.ops.shapes import broadcast_to, expanded, reshaped, stack
+from tape.recalling import recalled
 from tape.recorder import apply, identity
 from tape.schema import Schema
 from tape.sizes import Size, as_size
@@ -96,11 +97,13 @@ def _like(x: Any, shape: Any, dtype: Any, device: str | None) -> tuple[Shape, An
     return x.shape if shape is None else shape, x.dtype if dtype is None else dtype, device or x.device
 
 
+@recalled
 def zeros(shape: Any, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of zeros, float64 by default."""
     return _fill(0, shape, dtype, device)
 
 
+@recalled
 def ones(shape: Any, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of ones, float64 by default."""
     return _fill(1, shape, dtype, device)
@@ -113,12 +116,14 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: str | None =
 
 def zeros_like(x: Any, /, dtype: Any = None, *, shape: Any = None, device: str | None = None) -> Tensor:
     """Zeros with the shape, dtype and device of `x`."""
-    return _fill(0, *_like(x, shape, dtype, device))
+    shape, dtype, device = _like(x, shape, dtype, device)
+    return zeros(shape, dtype, device=device)
 
 
 def ones_like(x: Any, /, dtype: Any = None, *, shape: Any = None, device: str | None = None) -> Tensor:
     """Ones with the shape, dtype and device of `x`."""
-    return _fill(1, *_like(x, shape, dtype, device))
+    shape, dtype, device = _like(x, shape, dtype, device)
+    return ones(shape, dtype, device=device)
 
 
 def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: str | None = None) -> Tensor:
@@ -135,6 +140,7 @@ def iota(size: int) -> Tensor:
     return apply(IOTA, size=size)
 
 
+@recalled
 def eye(
     n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tape.ops.arithmetic import SQRT, cast, copy, counting, not_equal
 from tape.ops.kinds import boolean, elementwise, floating, named
+from tape.recalling import recalled
 from tape.recorder import apply, as_tensor, binary, unary
 from tape.schema import Draw
 from tape.tensor import Tensor
@@ -113,12 +114,14 @@ def positive(x: Any, /) -> Tensor:
     return copy(x)
 
 
+@recalled
 def square(x: Any, /) -> Tensor:
     """`x ** 2`."""
     x = as_tensor(x)
     return cast(x, counting(x.type)) ** 2
 
 
+@recalled
 def reciprocal(x: Any, /) -> Tensor:
     """`1 / x`. As in NumPy, integers give integers."""
     x = as_tensor(x)

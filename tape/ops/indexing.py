@@ -208,7 +208,7 @@ def checked_index(index: Any, size: int, wrap: bool = True, what: str = "index")
     values = x._value.data if fresh else on_host(x) if type(size) is int else None
     if values is None:
         return apply(CHECK_INDEX, x, size=size, wrap=wrap, what=what, line=user_line())
-    if values.dtype == int64 and np.maximum.reduce(values.view(np.uint64), None, initial=0) < size:
+    if values.dtype == int64 and values.size and (unsigned := values.view(np.uint64)).item(unsigned.argmax()) < size:
         return x  # read as unsigned, a negative index is huge, so one pass checks both ends
     low, high = (int(values.min()), int(values.max())) if values.size else (0, -1)
     if high >= size or low < (-size if wrap else 0):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tape.errors import TraceError
+from tape.errors import TraceError, hide_our_frames
 from tape.ops.arithmetic import cast, where
 from tape.ops.creation import asarray
 from tape.ops.indexing import (
@@ -20,7 +20,8 @@ from tape.ops.indexing import (
     slice_update,
 )
 from tape.ops.shapes import expanded, moveaxis, reshaped
-from tape.recorder import as_tensor, remembered
+from tape.recalling import recall
+from tape.recorder import as_tensor
 from tape.sizes import Size, slice_range
 from tape.tensor import Tensor
 from tape.types import Shape, broadcast_shapes
@@ -170,29 +171,29 @@ def _arranged(x: Tensor, selection: Selection) -> tuple[Tensor, int]:
 
 
 def read(x: Tensor, key: Any) -> Tensor:
-    """`x[key]`."""
-    plain = _plain(key)
-    return _read(x, key) if plain is None else remembered((read, x._value.type, *plain), x, _read, key)
-
-
-def _plain(key: Any) -> list[Any] | None:
-    """A basic key's entries in hashable form, if they are likely to come again. It makes a repeat 3x faster."""
-    entries: list[Any] = []
-    for item in key if type(key) is tuple else (key,):
-        if type(item) is slice:
-            start, stop, step = item = item.start, item.stop, item.step
-            if not (type(start) in _BOUNDS and type(stop) in _BOUNDS and type(step) in _BOUNDS):
-                return None
-        elif not ((type(item) is int and -256 < item < 256) or item is None or item is Ellipsis):
-            return None
-        entries.append(item)
-    return entries
+    """`x[key]`. A basic key that is likely to come again is recalled, which is three times faster."""
+    try:
+        entries: list[Any] = [read, x._value.type]
+        for item in key if type(key) is tuple else (key,):
+            if type(item) is slice:
+                start, stop, step = item = item.start, item.stop, item.step
+                if not (type(start) in _BOUNDS and type(stop) in _BOUNDS and type(step) in _BOUNDS):
+                    return _read(x, key)
+            elif not ((type(item) is int and -256 < item < 256) or item is None or item is Ellipsis):
+                return _read(x, key)
+            entries.append(item)
+        return recall(tuple(entries), (x,), _read, x, key)
+    except Exception as error:
+        hide_our_frames(error)
+        raise
 
 
 def _read(x: Tensor, key: Any) -> Tensor:
     shape = x._value.type.shape
     if type(key) is int and shape and type(shape[0]) is int and 0 <= key < shape[0]:  # 3x faster than `select`
         return slice_(x, (INDEX, *[(0, size, 1) for size in shape[1:]]), (key,))
+    if shape and isinstance(key, Tensor | np.ndarray) and key.ndim and key.dtype.kind == "i":  # and 2x
+        return gather(x, [checked_index(key, shape[0])])
     selection = select(shape, key)
     if not selection.indices:
         return slice_(x, selection.key, selection.starts)

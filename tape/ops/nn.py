@@ -1,6 +1,7 @@
 """Activations, the softmax family and normalisation: the ops of neural networks that have no window."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from tape.ops.indexing import checked_index
 from tape.ops.kinds import elementwise, named, reduction
 from tape.ops.reductions import reduce
 from tape.ops.shapes import Flags, align_batch, batch_size, reshaped, with_batch
-from tape.recorder import apply, as_tensor, binary, remembered, unary
+from tape.recalling import recall
+from tape.recorder import apply, as_tensor, binary, unary
 from tape.schema import Draw, Schema
 from tape.tensor import Tensor
 from tape.types import HALVES, KINDS, Axes, Type, as_axes, broadcast_shapes, float32, float64, promote, type_of
@@ -80,13 +82,18 @@ BIAS_ADD = Schema(
 )
 
 
+@functools.cache
+def _bias_adder(axis: int) -> Callable[[Any, Any], Tensor]:
+    return binary(BIAS_ADD, channel_axis=axis)
+
+
 def bias_add(x: Any, b: Any, data_format: str = "NHWC") -> Tensor:
     """`x` plus one bias per channel. The channels are the last axis in "NHWC", and the second in "NCHW"."""
     x = as_tensor(x)
     if data_format in ("NHWC", "NWC", "NDHWC"):
-        return apply(BIAS_ADD, x, b, channel_axis=x._value.type.ndim - 1)
+        return _bias_adder(x._value.type.ndim - 1)(x, b)
     if data_format in ("NCHW", "NCW", "NCDHW"):
-        return apply(BIAS_ADD, x, b, channel_axis=1)
+        return _bias_adder(1)(x, b)
     raise ValueError(f'data_format must be "NHWC" (channels last) or "NCHW" (channels second), not {data_format!r}')
 
 
@@ -120,7 +127,7 @@ def _along(schema: Schema, x: Tensor, axis: Axes) -> Tensor:
     def record(x: Tensor) -> Tensor:
         return apply(schema, x, axes=as_axes(axis, x.ndim))
 
-    return remembered((schema, x._value.type, axis), x, record) if type(axis) is int else record(x)
+    return recall((schema, x._value.type, axis), (x,), record, x) if type(axis) is int else record(x)
 
 
 def softmax(x: Any, axis: Axes = -1) -> Tensor:

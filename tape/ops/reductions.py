@@ -9,7 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from tape.ops.arithmetic import cast
 from tape.ops.kinds import dividing, reduction
 from tape.ops.shapes import reshaped
-from tape.recorder import apply, as_tensor, remembered
+from tape.recalling import recall
+from tape.recorder import apply, as_tensor
 from tape.schema import Schema
 from tape.tensor import Tensor
 from tape.types import Axes, Shape, Type, as_axes, as_dtype, bool_, int64, type_of
@@ -43,7 +44,7 @@ def count(shape: Shape, axes: tuple[int, ...]) -> int:
 def reduce(schema: Schema, x: Any, axis: Axes, keepdims: bool, dtype: Any = None) -> Tensor:
     """Record a reduction with NumPy's arguments."""
     if isinstance(x, Tensor) and dtype is None and (axis is None or type(axis) is int):
-        return remembered((schema, x._value.type, axis, keepdims), x, _reduce, schema, axis, keepdims, None)
+        return recall((schema, x._value.type, axis, keepdims), (x,), _reduce, x, schema, axis, keepdims, None)
     return _reduce(x, schema, axis, keepdims, dtype)
 
 

@@ -10,6 +10,7 @@ from tape.ops.arithmetic import where
 from tape.ops.creation import filled, full_like, iota
 from tape.ops.indexing import checked_index, gather, slice_, slice_update
 from tape.ops.shapes import moveaxis, reshaped
+from tape.recalling import recalled
 from tape.recorder import as_tensor
 from tape.tensor import Tensor
 from tape.types import Axes, Shape, as_axes
@@ -30,18 +31,21 @@ def _offsets(x: Tensor) -> Tensor:
     return positions(shape, 1) - positions(shape, 0)
 
 
+@recalled
 def tril(x: Any, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its `k`-th diagonal."""
     x = as_tensor(x)
     return where(_offsets(x) <= k, x, False)
 
 
+@recalled
 def triu(x: Any, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its `k`-th diagonal."""
     x = as_tensor(x)
     return where(_offsets(x) >= k, x, False)
 
 
+@recalled
 def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The diagonal of two axes, as a new last axis. A positive `offset` is above the main diagonal."""
     x, offset = as_tensor(x), operator.index(offset)
@@ -56,6 +60,7 @@ def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tens
     return gather(x, [steps + start if start else steps for start in (row, column)], len(stack))
 
 
+@recalled
 def flip(x: Any, /, axis: Axes = None) -> Tensor:
     """`x` reversed along the given axes; by default, along all."""
     x = as_tensor(x)
