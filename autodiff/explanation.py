@@ -1,12 +1,13 @@
 """`explain`: what ran on NumPy, what was compiled, and what keeps code from being compiled."""
 
 import linecache
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from autodiff.trees import flatten_any
-from backends import costs, planner
+from backends import planner
 from backends.programs import Program
 from backends.settings import settings, totals
 from tape.errors import user_line
@@ -111,20 +112,19 @@ def _verdict(runs: list[_Run], on_xla: int, earlier: Sequence[tuple[Node, ...]])
         return "It is compiled, and cached by its structure."
     if settings.mode == "numpy":
         return 'The execution mode is "numpy", so nothing is compiled.'
-    saving = (program and program.saving) or 0
+    remaining = math.inf if program is None else max(program.runs_on_numpy() - program.runs, 0) + 1
     is_new = program is None or program.runs == 1
     if is_new and (difference := _difference(last, [*[run.nodes for run in runs[-2::-1]], *earlier])):
         return difference
     if len({tuple(op.schema for _, op in _ops(run.nodes)) for run in runs}) > max(2, len(runs) // 2):
         return "Its ops differ from run to run, so no program comes back often enough to compile."
-    if last.cause.startswith("the read") and (program is None or not saving > 0):
+    if last.cause.startswith("the read") and remaining == math.inf:
         return "This read keeps it cold: it cuts the work into pieces too small to gain from XLA. Read less often."
     if program is None:
         return "It is new and small, so it ran op by op. If it comes back, it is planned and perhaps compiled."
-    if not saving > 0:
+    if remaining == math.inf:
         return "It stays on NumPy, which is faster for so little work than calling XLA."
-    remaining = costs.runs_to_go(program.price or program.estimated_price(), program.lost, saving, program.runs)
-    return f"It will be compiled after about {remaining:,} more runs, when the time lost on NumPy would pay for that."
+    return f"It will be compiled after {int(remaining):,} more runs, when the time lost on NumPy would justify that."
 
 
 def _count(number: int, noun: str) -> str:

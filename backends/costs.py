@@ -15,10 +15,10 @@ ACCELERATOR_BYTE = 1e-3  # the same where XLA has an accelerator, from which Num
 XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 10.0, 1.0, 100.0
 XLA_HAND_OFF, INLINE_ELEMENTS = 35.0, 1000  # XLA passes all but the smallest programs to another thread
 XLA_PRODUCT, PRODUCT_BYTES = 4.0, 1 << 12  # and each matrix product above this size too
-# These are half of what compiling takes, since code that has come back this often tends to keep coming.
-COMPILE, COMPILE_NODE = 40_000.0, 2000.0
-COMPILE_LOOP, LOOP_BYTES = 2000.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
-LASTING_RUNS, LASTING_SHARE = 1000, 0.25  # after this many runs, this share of the price is enough
+COMPILE, COMPILE_NODE = 80_000.0, 4000.0
+COMPILE_LOOP, LOOP_BYTES = 4000.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
+# Code that has lasted tends to go on. After this many runs, losing this share of the price of compiling is enough.
+SHARES = ((0, 1.0), (32, 0.35), (1000, 0.1))
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
 TIDY_NODE, TIDY_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
 GENERATING_RUNS = 128
@@ -67,12 +67,6 @@ def compilation(graph: Graph) -> float:
     return COMPILE + sum(COMPILE_NODE + COMPILE_LOOP * (op.nbytes >= LOOP_BYTES) for op in graph.signatures())
 
 
-def discounted(price: float, runs: int) -> float:
-    """How much time a program must have lost on NumPy to be compiled after this many runs."""
-    return price if runs <= LASTING_RUNS else LASTING_SHARE * price
-
-
-def runs_to_go(price: float, lost: float, saving: float, runs: int) -> int:
-    """How many more runs a program will have on NumPy."""
-    in_full, lasting = (math.ceil((share * price - lost) / saving) for share in (1, LASTING_SHARE))
-    return min(in_full, max(lasting, LASTING_RUNS + 1 - runs))
+def runs_on_numpy(price: float, saving: float) -> float:
+    """How many runs a program gets before it is compiled."""
+    return min(max(runs, share * price // saving) for runs, share in SHARES) if saving > 0 else math.inf

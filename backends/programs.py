@@ -67,7 +67,7 @@ class Program:
                 moved[position] = simplifier.add((nodes[position][0], *map(moved.__getitem__, nodes[position][1:])))
         self.graph = simplifier.graph([moved[position] for position in self.results])
         self.idle = not self.results and not any(node[0].effect for node in simplifier.nodes)
-        self.urgent, self.due = simplifier.urgent, False
+        self.urgent = simplifier.urgent
         self.dead = [position for position in self.sources if not held[position]]
         self.remote = [(i, t.device) for i, t in enumerate(self.graph.output_types) if t.device != HOST]
         self.plan: Plan | None = None
@@ -76,18 +76,17 @@ class Program:
         self.compiled: Runner | None = None
         self.refusal: Exception | None = None  # why XLA cannot compile it
         self.runs, self.tidy, self.pick = runs, False, picker(self.sources)
-        self.lost = 0.0
-        self.saving: float | None = None
-        self.price: float | None = None
+        self.review: float = 0  # the run at which to think again about compiling
+        self.patience = math.inf  # how many runs it gets on NumPy
 
     def run(self, data: list[Any], undo: Undo) -> list[Any]:
         mode = settings.mode if runtime.usable else "numpy"
         self.runs += 1
         if self.apart:
             return self._run_by_place(data)
-        if mode == "auto" and not self.due and self.price != math.inf:
-            self.due = self._is_due()
-        if mode == "xla" or (mode == "auto" and self.due):
+        if mode == "auto" and self.runs >= self.review:
+            self._decide()
+        if mode == "xla" or (mode == "auto" and self.runs > self.patience):
             if self.compiled is None and self.refusal is None:
                 self._compile()
             if self.compiled is not None:
@@ -108,25 +107,22 @@ class Program:
             self.compiled = Staged(self.graph, by_place(self.graph), _in_its_place)
         return self.compiled(list(self.pick(data)))
 
-    def _is_due(self) -> bool:
-        """Whether the time lost on NumPy, this run included, has reached the price of compiling."""
-        if self.saving is None:
-            self.saving = costs.saving(self.graph)
-        if not self.tidy:
-            is_heavy = self.lost + self.saving >= costs.TIDY_NODE * len(self.graph.nodes)
-            if is_heavy or self.urgent or self.runs >= costs.TIDY_RUNS:
-                self._tidy()
-                self.saving = costs.saving(self.graph)
-        if self.urgent:  # `jit` does not wait, unless NumPy is the faster
-            if self.price is None:
-                self.price = 0 if self.saving > 0 or self.remote or costs.runs_inline(self.graph) else math.inf
-            return self.price == 0
-        self.lost += self.saving
-        if self.price is None and self.tidy:
-            self.price = self.estimated_price() if self.saving > 0 else math.inf
-        return self.price is not None and self.lost >= costs.discounted(self.price, self.runs)
+    def _decide(self) -> None:
+        """Optimise the graph and work out when to compile it, unless it has not yet lost enough time for that."""
+        saving = costs.saving(self.graph)
+        wait = math.ceil(costs.TIDY_NODE * len(self.graph.nodes) / saving) if saving > 0 else math.inf
+        self.review = min(wait, costs.TIDY_RUNS)
+        if self.urgent or self.runs >= self.review:
+            self._tidy()
+            self.review, self.patience = math.inf, self.runs_on_numpy()
 
-    def estimated_price(self) -> float:
+    def runs_on_numpy(self) -> float:
+        saving = costs.saving(self.graph)
+        if self.urgent:  # `jit` does not wait, unless NumPy is the faster
+            return 0 if saving > 0 or self.remote or costs.runs_inline(self.graph) else math.inf
+        return costs.runs_on_numpy(self._price(), saving) if saving > 0 else math.inf
+
+    def _price(self) -> float:
         """The time to compile those of its stages that are not compiled yet."""
         keys = {(stage.graph, stage.device) for stage in self._for_xla()[1]}
         return sum(costs.compilation(key[0]) for key in keys if executables.get(key) is None)
@@ -198,7 +194,9 @@ def _in_its_place(stage: Stage) -> Runner:
     """A stage of `by_place`, as a program of its own. NumPy takes over where an input is a Failure."""
     graph, outputs = stage.graph, set(stage.graph.outputs)
     program = Program(graph.nodes, bytes(p < graph.arity or p in outputs for p in range(len(graph.nodes))))
-    program.apart, program.due = False, stage.device in groups  # a group does not wait: NumPy would use one device
+    program.apart = False
+    if stage.device in groups:  # a group does not wait: NumPy would use one device
+        program.review, program.patience = math.inf, 0
     order = picker(list(map({p: index for index, p in enumerate(program.results)}.__getitem__, graph.outputs)))
 
     def run(inputs: list[Any]) -> list[Any]:
