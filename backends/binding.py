@@ -36,7 +36,7 @@ class Kernel:
         passes: about how many NumPy calls over its operands it makes, for the planner's estimates.
         halves: it takes float16 and bfloat16 as they are.
         host: it is Python code, which an XLA program has to call back.
-        library: its time on a large array goes to a routine that XLA calls too, such as LAPACK's.
+        library: XLA is no faster on a large array, as when both call LAPACK.
     """
 
     binder: Binder

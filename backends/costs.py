@@ -9,11 +9,13 @@ from tape.ops.products import MATMUL
 from tape.schema import INPUT, ITEM, Signature
 from tape.types import HOST
 
-NUMPY_CALL = 0.5
+NUMPY_CALL = 0.75
 NUMPY_BYTE = 4e-5  # moving a byte through NumPy, beyond what a fused loop takes
+MAX_PASSES, CACHED_BYTES = 4, 1 << 13  # later passes, and an op's first bytes, are in the cache
 ACCELERATOR_BYTE = 1e-3  # the same where XLA has an accelerator, from which NumPy must also fetch the data
-XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 10.0, 1.0, 100.0
-XLA_HAND_OFF, INLINE_ELEMENTS = 35.0, 1000  # XLA passes all but the smallest programs to another thread
+XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 15.0, 0.3, 100.0
+XLA_BYTE = 4e-5  # of an input or output, which goes to another core and is not written in place
+XLA_HAND_OFF, INLINE_ELEMENTS = 30.0, 1000  # XLA passes all but the smallest programs to another thread
 XLA_PRODUCT, PRODUCT_BYTES = 4.0, 1 << 12  # and each matrix product above this size too
 COMPILE, COMPILE_NODE = 80_000.0, 4000.0
 COMPILE_LOOP, LOOP_BYTES = 4000.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
@@ -48,13 +50,16 @@ def _op_saving(signature: Signature) -> float:
     if signature.outputs[0].device != HOST:
         return kernel.passes * (NUMPY_CALL + ACCELERATOR_BYTE * sum(sizes))
     hand_off = XLA_PRODUCT if schema is MATMUL and sum(sizes) > PRODUCT_BYTES else 0
-    return kernel.passes * (NUMPY_CALL + (0 if kernel.library else NUMPY_BYTE) * sum(sizes)) - hand_off
+    traffic = 0 if kernel.library else min(kernel.passes, MAX_PASSES) * max(sum(sizes) - CACHED_BYTES, 0)
+    return kernel.passes * NUMPY_CALL + NUMPY_BYTE * traffic - hand_off
 
 
 def saving(graph: Graph) -> float:
     """How much longer one run of a graph takes on NumPy than on XLA."""
-    arrays = sum(node[0].schema is INPUT for node in graph.nodes[: graph.arity]) + len(graph.outputs)
-    call = XLA_CALL + XLA_ARRAY * arrays + (0 if runs_inline(graph) else XLA_HAND_OFF)
+    arrays = [node[0] for node in graph.nodes[: graph.arity] if node[0].schema is INPUT]
+    arrays += [graph.nodes[position][0] for position in graph.outputs]
+    call = XLA_CALL + XLA_ARRAY * len(arrays) + (0 if runs_inline(graph) else XLA_HAND_OFF)
+    call += XLA_BYTE * sum(op.nbytes for op in arrays if op.type.device == HOST)
     return sum([op_saving(node[0]) for node in graph.body]) - call
 
 

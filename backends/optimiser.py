@@ -10,10 +10,11 @@ from backends.folding import folded
 from backends.rewrites import Simplifier, Writer
 from tape.graph import Graph, Node
 from tape.ops.arithmetic import ADD, MUL, NEG, SUB
+from tape.ops.linalg import FACTORED_SLOGDET, LU, SLOGDET
 from tape.ops.products import MATMUL
 from tape.ops.reductions import SUM, count
 from tape.ops.shapes import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
-from tape.schema import TO_DEVICE, Schema
+from tape.schema import TO_DEVICE, Schema, signature
 from tape.tracing import CONSTANT, constant_attrs
 from tape.types import HALVES, type_of
 
@@ -38,7 +39,7 @@ class _Algebra(Simplifier):
         result = rule(self, node) if rule else None
         if result is None and schema.kind == "elementwise":
             result = _before_broadcast(self, node)
-        if result is not None and self.type(result) is node[0].type:
+        if result is not None and self.type(result) == node[0].type:
             return result
         return super().add(node)
 
@@ -110,10 +111,17 @@ def _transpose(graph: Writer, node: Node) -> int | None:
     return node[1] if axes == tuple(sorted(axes)) else None
 
 
+def _slogdet(graph: Writer, node: Node) -> int | None:
+    (a,) = node[0].inputs
+    factors = graph.known.get((lu := signature(LU, (a,)), node[1])) if a.ndim == 2 and a.inexact else None
+    return None if factors is None else graph.op(FACTORED_SLOGDET, *[graph.add((i, factors)) for i in lu.items or ()])
+
+
 # A rule proposes a replacement, which is taken only if it has the node's own type.
 _RULES: dict[Schema, Callable[[Writer, Node], int | None]] = {
     MUL: _multiply,
     ADD: _add,
+    SLOGDET: _slogdet,
     SUM: _sum,
     RESHAPE: _reshape,
     BROADCAST: _broadcast,

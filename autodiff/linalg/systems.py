@@ -15,7 +15,9 @@ __all__ = [
     "tensorinv", "tensorsolve",
 ]  # fmt: skip
 
-SHARED_FACTORS = 48  # from this size, factoring again for the gradient costs more than recording the factors
+# At these sizes the gradient uses the same factors. Below them that saves less than recording the factors costs. In
+# the gap, SciPy's threads would wait for NumPy's to stop spinning, which takes ten times as long as factoring.
+SMALL, LARGE = range(48, 141), 708
 
 
 class SlogdetResult(NamedTuple):
@@ -27,7 +29,7 @@ def solve(a: Any, b: Any) -> Tensor:
     """The `x` for which `a @ x == b`. `b` is one vector, or else matrices. A singular `a` fails at the read."""
     a, b = as_tensor(a), as_tensor(b)
     shape, factors = a.shape, ()
-    if len(shape) == 2 and type(shape[0]) is int and shape[0] >= SHARED_FACTORS and shape[0] == shape[1]:
+    if len(shape) == 2 and type(n := shape[0]) is int and n == shape[1] and (n in SMALL or n >= LARGE):
         if (dtype := working_dtype(a.type, b.type)).itemsize > 2:
             factors = apply(LU, ops.cast(a, dtype))
     return apply(SOLVE, a, b, *factors, adjoint=False, line=user_line())

@@ -137,7 +137,7 @@ def _merged(x: Array, indices: Sequence[Array], axis: int) -> tuple[Array, Array
     return x.reshape(*x.shape[:axis], math.prod(sizes), *x.shape[axis + len(indices) :]), place
 
 
-@kernel("Gather", backend=NUMPY, passes=2)
+@kernel("Gather", backend=NUMPY, passes=2, library=True)
 def gather_on_numpy(xp: Any, x: Array, *indices: Array, axis: int) -> Array:
     if x.flags.c_contiguous:
         x, place = _merged(x, indices, axis)
@@ -163,7 +163,7 @@ def _add_at(x: np.ndarray, key: tuple, values: Array) -> None:
     np.add.at(x.reshape(-1), flat.reshape(-1), values.reshape(-1))
 
 
-@binder("Scatter", backend=NUMPY, passes=10)
+@binder("Scatter", backend=NUMPY, passes=4, library=True)
 def scatter_on_numpy(xp: Any, signature: Signature) -> Any:
     before = (slice(None),) * signature.attrs["axis"]
 

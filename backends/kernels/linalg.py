@@ -13,9 +13,10 @@ from numpy.linalg import LinAlgError
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from backends.binding import NUMPY, XLA, Array, Bound, binder, require
+from backends.lowering import in_one_kernel
 from tape.ops.linalg import CHOLESKY, INV, LU, SOLVE, TRIANGULAR_SOLVE
 from tape.schema import Signature
-from tape.types import HALVES, float32
+from tape.types import HALVES, HOST, float32
 
 
 def diagonal(xp: Any, a: Array) -> Array:
@@ -170,6 +171,14 @@ def _checked(signature: Signature, x: Array, pivots: Array) -> Array:
     return x
 
 
+def _order(pivots: Array) -> list[Array]:
+    def swap(row: Array, order: Array) -> Array:
+        here, there = (lax.dynamic_slice(order, (i,), (1,)) for i in (row, pivots[row]))
+        return lax.dynamic_update_slice(lax.dynamic_update_slice(order, there, (row,)), here, (pivots[row],))
+
+    return [lax.fori_loop(np.int32(0), np.int32(len(pivots)), swap, jnp.arange(len(pivots), dtype=np.int32))]
+
+
 @binder(SOLVE, backend=XLA)
 def solve_on_xla(xp: Any, signature: Signature) -> Bound:
     flipped = signature.attrs["adjoint"]
@@ -178,8 +187,15 @@ def solve_on_xla(xp: Any, signature: Signature) -> Bound:
         return _checked(signature, *eliminate(adjoint(a) if flipped else a, b)[:2])
 
     def factored(a: Array, b: Array, lu: Array, pivots: Array) -> Array:
-        solve = partial(jax.scipy.linalg.lu_solve, (lu, pivots))
-        return _checked(signature, solve(b.conj()).conj() if flipped else solve(b, trans=1), diagonal(xp, lu))
+        # The factors are those of the transpose. Turning the swaps into an order is a loop of tiny steps.
+        ordered = partial(in_one_kernel, _order) if signature.type.device == HOST else _order
+        (order,), solve = ordered(pivots), partial(lax.linalg.triangular_solve, lu, left_side=True)
+        if flipped:
+            x = solve(solve(b.conj()[order], lower=True, unit_diagonal=True)).conj()
+        else:
+            x = solve(solve(b, transpose_a=True), lower=True, unit_diagonal=True, transpose_a=True)
+            x = xp.zeros_like(x).at[order].set(x, unique_indices=True, mode="promise_in_bounds")
+        return _checked(signature, x, diagonal(xp, lu))
 
     return _system(xp, signature, factored if len(signature.inputs) > 2 else direct)
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from backends.binding import NUMPY, XLA, Array, Bound, binder, kernel
 from backends.kernels.linalg import adjoint, diagonal, each_matrix, eliminate, empty, identities
-from tape.ops.linalg import COFACTORS, DET, SLOGDET
+from tape.ops.linalg import COFACTORS, DET, FACTORED_SLOGDET, SLOGDET
 from tape.schema import Signature
 
 
@@ -21,19 +21,23 @@ def determinant_on_numpy(xp: Any, signature: Signature) -> Bound:
     return np.linalg.det if signature.schema is DET else np.linalg.slogdet
 
 
-def _from_pivots(pivots: Array, rows: Array) -> tuple[Array, Array]:
-    swapped = rows != jnp.arange(rows.shape[-1], dtype=rows.dtype)
-    signs = jnp.sign(pivots) if pivots.dtype.kind == "c" else jnp.where(pivots < 0, -1, jnp.ones_like(pivots))
-    return jnp.prod(jnp.where(swapped, -signs, signs), -1), jnp.sum(jnp.log(jnp.abs(pivots)), -1)
+def _from_pivots(xp: Any, pivots: Array, rows: Array) -> tuple[Array, Array]:
+    swapped = rows != xp.arange(rows.shape[-1], dtype=rows.dtype)
+    signs = xp.sign(pivots) if pivots.dtype.kind == "c" else xp.where(pivots < 0, -1, xp.ones_like(pivots))
+    return xp.where(swapped, -signs, signs).prod(-1), xp.log(xp.abs(pivots)).sum(-1)
+
+
+@kernel(FACTORED_SLOGDET, passes=14, library=True)
+def factored_slogdet(xp: Any, lu: Array, rows: Array) -> tuple[Array, Array]:
+    pivots = diagonal(xp, lu)
+    sign, log = _from_pivots(xp, pivots, rows)
+    singular = (pivots == 0).any(-1)
+    return xp.where(singular, 0, sign), xp.where(singular, -np.inf, log)
 
 
 @jax.jit
 def _slogdet(a: Array) -> tuple[Array, Array]:
-    lu, rows, _ = lax.linalg.lu(a)
-    pivots = diagonal(jnp, lu)
-    sign, log = _from_pivots(pivots, rows)
-    singular = jnp.any(pivots == 0, -1)
-    return jnp.where(singular, 0, sign), jnp.where(singular, -jnp.inf, log)
+    return factored_slogdet(jnp, *lax.linalg.lu(a)[:2])
 
 
 @kernel(SLOGDET, backend=XLA)
@@ -63,7 +67,7 @@ def _by_inverse(xp: Any, a: Array) -> Array:
         inverse, determinant = _inverse_or_nan(a), np.linalg.det(a)
     else:
         inverse, pivots, rows = eliminate(a, identities(a))
-        sign, log = _from_pivots(pivots, rows)
+        sign, log = _from_pivots(xp, pivots, rows)
         determinant = sign * xp.exp(log)
     info, size = np.finfo(a.dtype), xp.abs(determinant)
     condition = xp.abs(a * inverse.mT).sum((-2, -1))  # of the determinant, whatever the scales of rows and columns

@@ -78,7 +78,7 @@ def slogdet(op: Op, grad_sign: Tensor, grad: Tensor) -> Tensor | None:
         grad = grad + 1j * ops.imag(grad_sign * conj(sign))
     elif not op.arrived[1]:
         return None
-    return per_matrix(grad) * adjoint(apply(INV, a))
+    return per_matrix(grad) * apply(INV, adjoint(a))
 
 
 @register_gradient("MatrixDeterminant")

@@ -14,7 +14,7 @@ from tape.ops.creation import iota
 from tape.ops.kinds import dividing
 from tape.ops.shapes import Flags, align_batch, reshaped
 from tape.recorder import apply
-from tape.schema import Draw, Schema
+from tape.schema import SCHEMAS, Draw, Schema
 from tape.tensor import Tensor
 from tape.types import HALVES, Shape, Type, broadcast_shapes, float32, promote, real_dtype, type_of
 
@@ -156,6 +156,9 @@ def _sample_derivative(draw: Draw) -> Sample:
 INV = _on_regular("MatrixInverse", lambda a, **attrs: matrices(a, "inv", square=True))
 CHOLESKY = _on_regular("Cholesky", lambda a, **attrs: matrices(a, "cholesky", square=True))
 SLOGDET = _on_regular("LogMatrixDeterminant", _slogdet_types)
+# The same from the results of `Lu`. The optimiser puts it in where a program has those anyway.
+FACTORED_SLOGDET = Schema("FactoredSlogdet", lambda lu, pivots: _slogdet_types(lu), differentiable=False)
+del SCHEMAS[FACTORED_SLOGDET.name]
 DET = _on_regular("MatrixDeterminant", _determinant_type)
 
 
