@@ -1,4 +1,4 @@
-"""Working out, once, what depends on no input: small arrays, and the masks of the slices that a program takes."""
+"""Working out, once, what depends on no input: small arrays, and masks such as a triangle's or a slice's."""
 
 from backends.numpy import QUIET, Plan
 from tape.graph import Builder, Graph, extract
@@ -27,7 +27,7 @@ def folded(graph: Graph) -> Graph:
             constant[position] = op.schema is SLICE_UPDATE or any(constant[p] for p in operands)
             if op.items or op.type.device != HOST:
                 continue
-            if op.schema is NOT_EQUAL and constant[position]:
+            if (op.schema is NOT_EQUAL and constant[position]) or (op.type.kind == "b" and op.light and operands):
                 size += op.nbytes
                 chosen += [position] * (size <= MASK_BYTES)
             elif op.nbytes <= SMALL_BYTES and op.schema not in (CONSTANT, BROADCAST, ITEM):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import count
+from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,7 +17,8 @@ from tape.types import HOST, Shape, Type, type_of
 
 T = TypeVar("T")
 Kind = Literal["elementwise", "reduction", "movement", "other"]
-LIGHT_RESULT, LIGHT_OPERAND = 1 << 15, 1 << 20  # bytes
+LIGHT_WRITE, LIGHT_RESULT, LIGHT_OPERAND = 1 << 15, 1 << 18, 1 << 20  # bytes. With no plan, a write copies.
+_dtype, _nbytes, _inexact, _device = map(attrgetter, ("dtype", "nbytes", "inexact", "device"))
 Bounds = tuple[float | None, float | None]
 
 
@@ -123,21 +126,23 @@ class Signature:
         self.schema, self.inputs, self.attrs = schema, inputs, attrs
         self.type: Any = result  # a Type, or a tuple of them
         self.outputs: tuple[Type, ...] = result if isinstance(result, tuple) else (result,)
-        self.operands = tuple(schema.operands(*inputs) if schema.operands else [t.dtype for t in inputs])
-        self.nbytes = sum(t.nbytes for t in self.outputs)
-        self.differentiable = schema.differentiable and any(t.inexact for t in self.outputs)
-        self.graphs = tuple(value for value in attrs.values() if isinstance(value, Graph))
-        held = [*self.graphs, attrs.get("callee")]
-        self.effect: bool = schema.effect or any(isinstance(graph, Graph) and graph.has_effect() for graph in held)
-        self.items = None
-        if isinstance(result, tuple):
-            self.items = tuple(_item(index, type_) for index, type_ in enumerate(result))
-        # Light ops gain nothing from planning: they are so small that NumPy's own overhead is most of their cost.
-        self.light = (
-            (self.nbytes <= LIGHT_RESULT or schema.name == "Input")
-            and all(t.nbytes <= LIGHT_OPERAND and t.device == HOST for t in (*inputs, *self.outputs))
-            and not (self.graphs or self.effect or schema.user_defined or schema.name == "Call")
-        )
+        self.operands = tuple(schema.operands(*inputs) if schema.operands else map(_dtype, inputs))
+        self.nbytes = sum(map(_nbytes, self.outputs))
+        self.differentiable = schema.differentiable and any(map(_inexact, self.outputs))
+        self.graphs: tuple[Graph, ...] = ()
+        self.effect = schema.effect
+        for value in attrs.values():
+            if isinstance(value, Graph):
+                self.graphs += (value,)
+                self.effect |= value.has_effect()
+        self.items = tuple(map(_item, count(), result)) if isinstance(result, tuple) else None
+        # Light ops are pure and small, so they can run with no plan, and run again if one fails.
+        self.light = not (self.graphs or self.effect or schema.user_defined or schema.name == "Call")
+        if self.nbytes > (LIGHT_WRITE if "add" in attrs else LIGHT_RESULT) and schema.name != "Input":
+            self.light = False
+        for type_ in (*inputs, *self.outputs):
+            if type_.device != HOST or (type_.nbytes > LIGHT_OPERAND and not _touches_little(schema)):
+                self.light = False
         # What the layers above have worked out, kept here because they ask for it once per node.
         self.derivative: Any = None
         self.kernel: Any = None
@@ -146,6 +151,10 @@ class Signature:
 
     def __repr__(self) -> str:
         return f"{self.schema.name}({', '.join(map(str, self.inputs))})"
+
+
+def _touches_little(schema: Schema) -> bool:
+    return schema.name in ("Input", "Slice", "Gather")
 
 
 _signatures: WeakValueDictionary[tuple, Signature] = WeakValueDictionary()
@@ -172,7 +181,7 @@ def signature(schema: Schema, inputs: tuple[Type, ...], /, **attrs: Any) -> Sign
 
 def _common_device(schema: Schema, inputs: tuple[Type, ...]) -> str:
     """Host values go along with their companions on another device."""
-    devices = {type_.device for type_ in inputs} - {HOST}
+    devices = set(map(_device, inputs)) - {HOST}
     if len(devices) > 1:
         raise ValueError(
             f"{schema.name} got tensors on {' and '.join(sorted(devices))}. Move one with x.to_device(...)."

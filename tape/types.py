@@ -114,6 +114,8 @@ def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -126,6 +128,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def promote(*types: Type) -> np.dtype:
     """The dtype in which NumPy 2 would combine these types."""
+    if types and all(type_.dtype == types[0].dtype and not type_.weak for type_ in types):  # ten times faster
+        return types[0].dtype
     strong = {type_.dtype for type_ in types if not type_.weak}
     weak = max((type_ for type_ in types if type_.weak), key=lambda type_: _RANKS[type_.kind], default=None)
     if bfloat16 in strong and len(strong) > 1:
