@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,6 +39,17 @@ def test_values_match_numpy_and_gradients_match_differences_cold_and_cached(prog
         above, below = (plain([x + h * v for x, v in zip(inputs, direction)])[0] for h in (1e-6, -1e-6))
         slope = sum(np.vdot(gradient.numpy(), v) for gradient, v in zip(gradients, direction))
         np.testing.assert_allclose(slope, (above - below) / 2e-6, rtol=1e-5, atol=1e-6)
+
+
+@settings(max_examples=100)
+@given(programs(max_steps=30), seeds)
+def test_a_program_is_the_same_op_by_op_and_optimised_and_generated(program, seed):
+    inputs = arguments(seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("backends.costs.TIDY_RUNS", 2)
+        patch.setattr("backends.costs.GENERATING_RUNS", 4)
+        first, *later = (evaluated(program, inputs, "numpy") for _ in range(7))
+    assert_same(later, [first] * 6)
 
 
 class Restless(Autodiff):
