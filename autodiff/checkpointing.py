@@ -7,11 +7,12 @@ from autodiff.calls import call_unchanged, wraps
 from gradients.marking import followed_now, is_watched
 from gradients.transcript import transcribe
 from tape import ops
+from tape.calling import REPLAY
 from tape.graph import Graph
 from tape.listening import paused
 from tape.log import thread
 from tape.ops.control import CHECKPOINT
-from tape.recorder import IDENTITY, REPLAY, apply, position_of
+from tape.recorder import IDENTITY, apply, position_of
 from tape.schema import signature
 from tape.tensor import Tensor
 from tape.values import Value

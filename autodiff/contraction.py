@@ -12,8 +12,9 @@ import numpy as np
 import opt_einsum
 
 from tape import ops
+from tape.calling import call
 from tape.graph import Graph
-from tape.recorder import as_tensor, call
+from tape.recorder import as_tensor
 from tape.tensor import Tensor
 from tape.tracing import graph_of
 from tape.types import Type, as_dtype, promote

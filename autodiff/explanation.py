@@ -10,10 +10,11 @@ from autodiff.trees import flatten_any
 from backends import planner
 from backends.programs import Program
 from backends.settings import settings, totals
+from tape.calling import unobserved
 from tape.errors import user_line
 from tape.graph import Node
 from tape.log import Log, thread
-from tape.recorder import IDENTITY, unobserved
+from tape.recorder import IDENTITY
 from tape.schema import CALL, INPUTS, ITEM, Signature
 from tape.tensor import Tensor
 from tape.values import Value

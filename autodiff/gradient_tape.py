@@ -9,10 +9,10 @@ from autodiff.trees import flatten, flatten_any, flatten_like, nest, settled
 from autodiff.vectorising import checked_chunk_size
 from gradients.jacobians import reverse_blocks
 from gradients.watching import WatchingTape
+from tape.calling import distinct
 from tape.errors import GradientError
 from tape.listening import paused
 from tape.log import thread
-from tape.recorder import distinct
 from tape.tensor import Tensor
 from tape.variable import Variable
 

@@ -10,8 +10,8 @@ from autodiff.vectorising import checked_chunk_size
 from gradients import jacobians
 from gradients.forward import push_forward
 from gradients.transcript import Transcribed, staged, transcribe
+from tape.calling import distinct
 from tape.errors import GradientError
-from tape.recorder import distinct
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "value_and_jacobian"]
 

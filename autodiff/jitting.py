@@ -16,10 +16,11 @@ from autodiff.trees import Structure, flatten_any
 from gradients.registry import RULES, is_built_in
 from tape import ops, schema
 from tape.cache import Cache
+from tape.calling import Compiled, call, unobserved
 from tape.errors import TraceError
 from tape.graph import Graph
 from tape.log import thread
-from tape.recorder import Compiled, as_tensor, call, scalar, unobserved
+from tape.recorder import as_tensor, scalar
 from tape.tensor import Tensor
 from tape.tracing import Traced, trace
 from tape.types import PYTHON_SCALARS, type_of

@@ -2,20 +2,19 @@
 
 import functools
 import math
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff.parameters import check
 from autodiff.trees import flatten_any
-from backends.cancellation import scopes
+from backends.cancellation import uncancellable
 from tape import ops
+from tape.calling import call
 from tape.listening import paused
 from tape.log import thread
-from tape.recorder import as_tensor, call
+from tape.recorder import as_tensor
 from tape.tensor import Tensor
 from tape.tracing import graph_of
 from tape.types import HALVES, float32, float64, real_dtype
@@ -43,18 +42,6 @@ def _groups(variables: Sequence[Variable]) -> list[slice]:
             starts, size = [*starts, index], 0
         size += x.type.nbytes
     return list(map(slice, starts, [*starts[1:], len(variables)]))
-
-
-@contextmanager
-def _uncancellable() -> Iterator[None]:
-    """Recording a large update can bring on a cut, which a cancelled token would stop again."""
-    own = [scope for scope in scopes.copy() if scope.thread == threading.get_ident()]
-    try:
-        for scope in own:
-            scopes.remove(scope)
-        yield
-    finally:
-        scopes.extend(own)
 
 
 class Optimizer:
@@ -118,7 +105,7 @@ class Optimizer:
                 self._update(steps, gradients, updates, wait=len(self._groups) > 1 and not thread.log.tracing)
             except BaseException:
                 if updates:  # the old values may be gone, so the step is finished and not undone
-                    with _uncancellable():
+                    with uncancellable():  # recording a large update can bring on a cut
                         self._update(steps, gradients, updates, wait=False)
                 raise
 

@@ -8,10 +8,11 @@ from typing import Any
 from jax import tree_util
 
 from tape import ops
+from tape.calling import unobserved
 from tape.errors import Failure
 from tape.log import thread
 from tape.ops.implicit import NotConverged
-from tape.recorder import as_tensor, unobserved
+from tape.recorder import as_tensor
 from tape.tensor import Tensor
 
 __all__ = ["ravel", "stop_gradient", "tree_map"]

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -49,3 +50,15 @@ def checked(steps: Iterable[T]) -> Iterator[T]:
     for step in steps:
         _check(own)
         yield step
+
+
+@contextmanager
+def uncancellable() -> Iterator[None]:
+    """A block that no token stops."""
+    own = _own_scopes()
+    try:
+        for scope in own:
+            scopes.remove(scope)
+        yield
+    finally:
+        scopes.extend(own)

@@ -17,15 +17,14 @@ from tape.graph import Graph, extract
 from tape.ops.control import SCAN
 from tape.ops.indexing import GATHER, INDEX, SLICE
 from tape.ops.shapes import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
-from tape.schema import SCHEMAS, Schema, input_node
+from tape.schema import Schema, input_node
 from tape.tracing import CONSTANT, constant_attrs
 from tape.types import HOST, Type, int64, type_of
 
 LARGE_BYTES, LONG_NODES = 1 << 18, 2000  # steps on large arrays gain more from fusing, unless there are very many
 WASTED_BYTES = 16 << 20  # of stacked rows that nothing reads
 
-STACK = Schema("Stack", lambda first, *others: first.with_shape((1 + len(others), *first.shape)), kind="movement")
-del SCHEMAS[STACK.name]  # only this pass makes it
+STACK = Schema("Stack", lambda *rows: rows[0].with_shape((len(rows), *rows[0].shape)), kind="movement", listed=False)
 
 
 @kernel(STACK)

@@ -9,10 +9,10 @@ from typing import Any
 from gradients.pieces import Piece
 from tape import ops
 from tape.cache import Cache
+from tape.calling import REPLAY
 from tape.graph import Builder, Graph
 from tape.log import thread
 from tape.ops.arithmetic import ADD
-from tape.recorder import REPLAY
 from tape.schema import CALL, Signature, input_node, signature
 from tape.sweep import Cotangent, Step, downstream, sweep_back
 from tape.tensor import Tensor

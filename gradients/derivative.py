@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradients.contract import checked, missing_rule, takes_one
+from gradients.flags import spread
 from gradients.registry import RULES, Op, Rule, is_built_in
 from tape import ops, schema
 from tape.errors import GradientError
@@ -83,9 +84,8 @@ class Derivative:
         results: list[tuple[int, int, int | None]] = []
 
         def traced(*arguments: Tensor) -> list[Tensor]:
-            grads = iter(arguments[count:])
             mask = arguments[-1] if masked else None
-            cotangents = [(next(grads), mask) if flag else None for flag in arrived]
+            cotangents = spread([(grad, mask) for grad in arguments[count:]], arrived)
             flat: list[Tensor] = []
             for index, (grad, new_mask) in self.pull(arguments[:count], wanted, cotangents):
                 results.append((index, len(flat), None if new_mask is None else len(flat) + 1))

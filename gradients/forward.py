@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 from weakref import ref
 
 from gradients.pieces import Piece, piece_of
-from gradients.reverse import holding
+from gradients.reverse import Function, holding
 from gradients.tangents import Tangent, push_op, raise_any
 from tape import ops
 from tape.cache import Cache, graph_cache, graph_weight
+from tape.calling import REPLAY, call, fresh
 from tape.errors import GradientError
 from tape.graph import Builder, Graph
 from tape.listeners import Stretch
 from tape.listening import Listening
 from tape.log import Log, thread
-from tape.recorder import REPLAY, call, fresh, identity
+from tape.recorder import identity
 from tape.schema import input_node
 from tape.tensor import Tensor
 from tape.values import Value
@@ -77,7 +78,7 @@ class Forward(Listening):
 
 
 def push_forward(
-    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor], tangents: Sequence[Tensor | None]
+    function: Function, arguments: Sequence[Tensor], tangents: Sequence[Tensor | None]
 ) -> tuple[Sequence[Tensor], list[Tensor]]:
     """A function's results and their tangents. A tangent of None means zero."""
     present = [tangent is not None for tangent in tangents]

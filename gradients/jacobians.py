@@ -1,10 +1,10 @@
 """Jacobians of graphs: one mode of differentiation, batched over a basis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from gradients.forward import push_forward
-from gradients.reverse import holding, record_on_tape
+from gradients.reverse import Function, holding, record_on_tape
 from tape import ops
 from tape.errors import TraceError
 from tape.graph import Graph
@@ -12,8 +12,6 @@ from tape.mapping import map_flat
 from tape.tensor import Tensor
 from tape.tracing import replay
 from tape.types import Type
-
-Function = Callable[..., Sequence[Tensor]]
 
 
 def of_first(graph: Graph, arguments: Sequence[Tensor], count: int) -> Function:

@@ -5,19 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress, repeat
 from operator import is_not
+from typing import Any
 
 from gradients.backward import Backward, Link
+from gradients.flags import spread
 from gradients.pieces import piece_of
 from tape import ops
 from tape.cache import Cache, graph_cache, graph_weight
+from tape.calling import REPLAY, call_as_one, fresh, unobserved
 from tape.errors import GradientError
 from tape.listeners import Stretch
 from tape.listening import Listening
 from tape.log import thread
-from tape.recorder import REPLAY, call_as_one, fresh, identity, unobserved
+from tape.recorder import identity
 from tape.tensor import Tensor
 from tape.types import Type
 from tape.values import EPOCH_SIZE, Value
+
+Function = Callable[..., Sequence[Tensor]]
 
 _backwards: Cache[Backward] = graph_cache()
 _NONES = repeat(None)
@@ -125,9 +130,7 @@ class Tape(Listening):
         return gradients
 
 
-def record_on_tape(
-    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]
-) -> tuple[Sequence[Tensor], Tape, list[Tensor]]:
+def record_on_tape(function: Function, arguments: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tape, list[Tensor]]:
     """Run a function under a new tape: its results, the tape, and the sources that stand for the arguments.
 
     Each argument gets a fresh identity, so a function that also closes over it is not confused with it.
@@ -137,20 +140,13 @@ def record_on_tape(
         return function(*sources), tape, sources
 
 
-def holding(
-    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor], varying: Sequence[bool]
-) -> Callable[..., Sequence[Tensor]]:
+def holding(function: Function, arguments: Sequence[Tensor], varying: Sequence[bool]) -> Function:
     """A function of the flagged arguments alone."""
-
-    def partial(*given: Tensor) -> Sequence[Tensor]:
-        rest = iter(given)
-        return function(*[next(rest) if flag else x for x, flag in zip(arguments, varying, strict=True)])
-
-    return partial
+    return lambda *given: function(*spread(given, varying, arguments))
 
 
 def pull_back(
-    function: Callable[..., Sequence[Tensor]],
+    function: Function,
     arguments: Sequence[Tensor],
     needs: Sequence[bool],
     cotangents: Sequence[Tensor | None],
@@ -158,5 +154,14 @@ def pull_back(
     """The gradient for each needed argument, and None for the rest. A cotangent of None means zero."""
     results, tape, sources = record_on_tape(holding(function, arguments, needs), list(compress(arguments, needs)))
     arrived = [cotangent is not None for cotangent in cotangents]
-    gradients = iter(tape.gradient(list(compress(results, arrived)), sources, list(compress(cotangents, arrived))))
-    return [next(gradients) if needed else None for needed in needs]
+    return spread(tape.gradient(list(compress(results, arrived)), sources, list(compress(cotangents, arrived))), needs)
+
+
+def pulled(function: Function, needs: Sequence[bool], arrived: Sequence[bool]) -> Function:
+    """From the inputs and then the cotangents that arrived, to the gradients that are needed."""
+
+    def backward(*given: Tensor) -> list[Any]:
+        gradients = pull_back(function, given[: len(needs)], needs, spread(given[len(needs) :], arrived))
+        return list(compress(gradients, needs))
+
+    return backward

@@ -9,6 +9,7 @@ from typing import Any
 
 from gradients.contract import rule_line
 from gradients.derivative import Derivative, fit
+from gradients.flags import spread
 from gradients.linearity import NotLinear, check_linear
 from gradients.reverse import pull_back
 from tape import ops
@@ -39,8 +40,7 @@ def push_op(
     arguments = [*[values[index] for index in reads], *compress((*given, *masks), present)]
     if GradientError in map(type, given):  # an error matters only in a tangent that gets used
         raise_any([arguments[index] for index in graph.used_inputs()])
-    pushed = iter(graph.emit(emitter, arguments))
-    return [next(pushed) if flag else None for flag in produced]
+    return spread(graph.emit(emitter, arguments), produced)
 
 
 def _plan(derivative: Derivative, present: tuple[bool, ...]) -> tuple[Graph, list[int], list[bool]]:
@@ -51,8 +51,7 @@ def _plan(derivative: Derivative, present: tuple[bool, ...]) -> tuple[Graph, lis
         produced: list[bool] = []
 
         def traced(*arguments: Tensor) -> list[Tensor]:
-            rest = iter(arguments[count:])
-            given = [next(rest) if flag else None for flag in present]
+            given = spread(arguments[count:], present)
             results = _masked_tangents(derivative, arguments[:count], given[:arity], given[arity:])
             produced.extend(result is not None for result in results)
             return list(compress(results, produced))
@@ -108,8 +107,7 @@ def _tangents(derivative: Derivative, values: Sequence[Tensor], given: Sequence[
     reached: list[int] = []
 
     def rule(*grads: Tensor) -> list[Tensor]:
-        rest = iter(grads)
-        cotangents = [(next(rest), None) if flag else None for flag in inexact]
+        cotangents = spread([(grad, None) for grad in grads], inexact)
         pulled = derivative.pull(values, [NOTHING if t is None else PLAIN for t in given], cotangents)
         reached.extend(index for index, _ in pulled)
         return [grad for _, (grad, _) in pulled]
@@ -130,10 +128,8 @@ def _tangents(derivative: Derivative, values: Sequence[Tensor], given: Sequence[
         return [None] * len(inexact)
     cotangents = raise_any([given[index] for index in reached])
     zeros = [ops.filled(0, type_) for type_ in types]
-    results = iter(
-        pull_back(replay(graph), [*zeros, *captured], [True] * len(zeros) + [False] * len(captured), cotangents)
-    )
-    return [next(results) if flag else None for flag in inexact]
+    needs = [True] * len(zeros) + [False] * len(captured)
+    return spread(pull_back(replay(graph), [*zeros, *captured], needs, cotangents), inexact)
 
 
 def _linear_group(derivative: Derivative, given: Sequence[Tangent]) -> Collection[int] | None:

@@ -10,11 +10,11 @@ from gradients.derivative import has_pure_rules
 from gradients.pieces import piece_of
 from tape import schema
 from tape.cache import Cache, graph_cache, graph_weight
+from tape.calling import call, distinct, fresh
 from tape.graph import Graph, Node, extract, needed
 from tape.listeners import Stretch
 from tape.listening import Listening
 from tape.log import thread
-from tape.recorder import call, distinct, fresh
 from tape.schema import INPUTS, input_node
 from tape.tensor import Tensor
 from tape.tracing import graph_of

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tape.cache import Cache, graph_cache, graph_weight
+from tape.calling import REPLAY
 from tape.errors import TraceError
 from tape.graph import Graph, Node
 from tape.ops.arithmetic import stop_gradient, where
@@ -11,7 +12,7 @@ from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE, map
 from tape.ops.reductions import any as any_
 from tape.ops.reductions import sum as sum_
 from tape.ops.shapes import Flags, align_batch, batch_size, moveaxis, reshaped, with_batch
-from tape.recorder import REPLAY, apply, record
+from tape.recorder import apply, record
 from tape.schema import ITEM, Signature
 from tape.tensor import Tensor
 from tape.tracing import graph_of

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tape import crossings
 from tape.graph import Node
+from tape.listeners import Stretch
 from tape.values import Value, held_flags
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ FEW_NODES, FEW_BYTES = 40, 1 << 18  # a read that waits for no more than this ru
 class Cut(NamedTuple):
     """The work that a log hands over, which is also the key under which that is cached."""
 
-    parts: tuple[Iterable[Node], ...]  # the nodes, in runs. One that a listener saw is hashed by its identity.
+    parts: tuple[
+        tuple[Node, ...] | Stretch, ...
+    ]  # the nodes, in runs. One that a listener saw is hashed by its identity.
     held: bytes  # for each node, whether its Value is still wanted
     pending: bytes | None  # and whether it has yet to be computed, if some ops have run already
 

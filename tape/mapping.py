@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from tape import ops
 from tape.batching import batch
+from tape.calling import call
 from tape.errors import TraceError
 from tape.graph import Graph
 from tape.log import thread
 from tape.ops.control import scan
-from tape.recorder import call
 from tape.tensor import Tensor
 from tape.tracing import trace
 from tape.variable import Counter

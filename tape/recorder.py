@@ -5,25 +5,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from tape import crossings, cuts
-from tape.cuts import Cut
 from tape.errors import hide_our_frames
-from tape.graph import Graph, Node
-from tape.listeners import stretch_of
+from tape.graph import Node
 from tape.log import SIGNATURES, Interceptor, Log, thread
-from tape.schema import CALL, ITEM, NUMBER, Schema, Signature, signature
+from tape.schema import NUMBER, Schema, Signature, signature
 from tape.tensor import Tensor, from_numpy
 from tape.types import PYTHON_SCALARS, Type, type_of
-from tape.values import Value, entry_node
+from tape.values import Value
 
 MAX_SIGNATURES = 20_000
 
-_new, _data = object.__new__, attrgetter("data")
+_new = object.__new__
 
 # Turns what is neither a Tensor nor a Python number into a Tensor. `tape.ops.creation` widens it to
 # nested lists that hold Tensors, which takes ops to build.
@@ -52,7 +48,7 @@ def append(log: Log, node: Node) -> Tensor:
     return tensor
 
 
-def _append_several(log: Log, node: Node) -> tuple[Tensor, ...]:
+def append_several(log: Log, node: Node) -> tuple[Tensor, ...]:
     epoch = log.epoch
     position = first = len(log.nodes)
     values, nodes, results = [], [node], []
@@ -101,7 +97,7 @@ def apply(schema: Schema, /, *operands: Any, **attrs: Any) -> Any:
         else:
             a = x._value
             node.append(a.position if a.epoch is log.epoch else log.enter(a, x))
-    return append(log, tuple(node)) if found[0].items is None else _append_several(log, tuple(node))
+    return append(log, tuple(node)) if found[0].items is None else append_several(log, tuple(node))
 
 
 def _learn(key: tuple, schema: Schema, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple:
@@ -211,7 +207,7 @@ def record(signature_: Signature, inputs: Sequence[Tensor]) -> Any:
         finally:
             log.intercept(interceptors)
     node = (signature_, *[position_of(log, x) for x in inputs])
-    return append(log, node) if signature_.items is None else _append_several(log, node)
+    return append(log, node) if signature_.items is None else append_several(log, node)
 
 
 @contextmanager
@@ -224,112 +220,6 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
         yield
     finally:
         log.intercept(outer)
-
-
-class Replay:
-    """The emitter that records nodes again, on Tensors."""
-
-    def add(self, node: Node) -> Any:
-        if node[0].schema is ITEM:
-            return node[1][node[0].attrs["index"]]
-        return record(node[0], node[1:])
-
-    def call(self, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return graph.emit(self, arguments)
-
-    def type(self, x: Tensor) -> Type:
-        return x._value.type
-
-
-REPLAY = Replay()
-
-
-class Callee(Protocol):
-    """A Graph, or something that can write one out when asked."""
-
-    @property
-    def output_types(self) -> tuple[Type, ...]: ...
-
-    def emit(self, emitter: Any, arguments: Sequence[Any]) -> list[Any]: ...
-
-
-def unobserved() -> bool:
-    """Whether ops go to the backends without any tape, trace or interceptor looking at them."""
-    log = thread.log
-    return not (log.listeners or log.tracing or log.interceptors)
-
-
-def call(callee: Callee, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Record a whole graph: as one node, unless something needs to see its ops."""
-    if unobserved():
-        results = call_as_one(call_signature(callee), [x._value for x in arguments])
-    else:
-        results = distinct(callee.emit(REPLAY, arguments), arguments)
-    if isinstance(callee, Graph) and callee.has_effect():
-        thread.log.cut()  # so that it prints now
-    return results
-
-
-def call_signature(callee: Callee, compile: bool = False) -> Signature:
-    return signature(CALL, (), callee=callee, compile=compile)
-
-
-def call_as_one(signature_: Signature, arguments: Sequence[Value]) -> Sequence[Tensor]:
-    log = thread.log
-    epoch, enter = log.epoch, log.enter
-    return _append_several(log, (signature_, *[a.position if a.epoch is epoch else enter(a) for a in arguments]))
-
-
-class Compiled:
-    """A graph that goes straight to the executor, to be compiled at once. For `jit`, when nothing is listening."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.call = call_signature(graph, compile=True)
-        self.cuts: dict[tuple[type, ...], Cut] = {}  # by the classes of the data
-
-    def __call__(self, arguments: list[Value]) -> list[Tensor]:
-        data = list(map(_data, arguments))
-        cut = self.cuts.get(tuple(map(type, data)))
-        if cut is None:
-            for value in arguments:
-                if isinstance(value.data, Log):
-                    value.data.compute(value)
-            data = list(map(_data, arguments))
-            cut = self.cuts.get(tuple(map(type, data))) or self._cut(arguments)
-            self.cuts[tuple(map(type, data))] = cut
-        results = []
-        for value in map(Value, self.call.type, cuts.executor.execute(cut, data, [])[1]):
-            results.append(tensor := _new(Tensor))
-            tensor._value, tensor._origin = value, 0
-        return results
-
-    def _cut(self, arguments: list[Value]) -> Cut:
-        count = len(arguments)
-        nodes = (*map(entry_node, arguments), (self.call, *range(count)), *[(i, count) for i in self.call.items or ()])
-        return Cut((stretch_of(0, nodes),), bytes([True] * len(nodes)), None)
-
-
-def distinct(results: Sequence[Tensor], others: Sequence[Tensor] = ()) -> list[Tensor]:
-    """The results, with a copy in place of any that shares its Value with another tensor."""
-    taken = {x._value for x in others}
-    fresh = []
-    for x in results:
-        fresh.append(identity(x) if x._value in taken else x)
-        taken.add(x._value)
-    return fresh
-
-
-def fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of each tensor. If nothing needs to see it made, one that is computed records no op."""
-    shares, copies = unobserved() and not crossings.several, []
-    for x in tensors:
-        value = x._value
-        if shares and not isinstance(value.data, Log):
-            copies.append(copy := _new(Tensor))
-            copy._value, copy._origin = Value(value.type, value.data), 0
-        else:
-            copies.append(identity(x))
-    return copies
 
 
 IDENTITY = Schema("Identity", lambda x: x, kind="elementwise", arity=1, linear=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from itertools import count
 from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar
@@ -58,6 +59,7 @@ class Schema:
         domain: open bounds on each input, within which an elementwise op is real and smooth.
         sample: `(draw)` to `(inputs, attrs)`, for ops whose kind does not say what is valid.
         complex: the gradient function is right for complex inputs too.
+        listed: users and files can name it.
 
     An op that can fail on some values has the attr `line`, which names the user's line in the error.
     """
@@ -77,11 +79,13 @@ class Schema:
     domain: Sequence[Bounds] = ()
     sample: Callable[[Draw], tuple[Sequence[Any], dict[str, Any]]] | None = None
     complex: bool = True
+    listed: bool = True
     user_defined: bool = False
     kernels: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        SCHEMAS[self.name] = self
+        if self.listed:
+            SCHEMAS[self.name] = self
         registry_changed()
 
     def __repr__(self) -> str:
@@ -206,14 +210,13 @@ def scalar_node(type_: Type) -> Node:
 
 
 # The ops that give graphs their structure. They have no kernels.
-INPUT = Schema("Input", lambda *, type: type, differentiable=False)
-SCALAR = Schema("Scalar", lambda *, type: type, differentiable=False)  # an input whose data is a Python number
-NUMBER = Schema("Number", lambda *, type, beside_array: type, differentiable=False)  # the same, with no tensor to watch
-ITEM = Schema("Item", lambda *, index, type: type, differentiable=False)
-CALL = Schema("Call", lambda *, callee, compile: callee.output_types, differentiable=False)
+_structural = partial(Schema, differentiable=False, listed=False)
+INPUT = _structural("Input", lambda *, type: type)
+SCALAR = _structural("Scalar", lambda *, type: type)  # an input whose data is a Python number
+NUMBER = _structural("Number", lambda *, type, beside_array: type)  # the same, with no tensor to watch
+ITEM = _structural("Item", lambda *, index, type: type)
+CALL = _structural("Call", lambda *, callee, compile: callee.output_types)
 INPUTS = (INPUT, SCALAR, NUMBER)
-for _structural in (INPUT, SCALAR, NUMBER, ITEM, CALL):
-    del SCHEMAS[_structural.name]
 
 TO_DEVICE = Schema(
     "ToDevice",

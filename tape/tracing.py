@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape.cache import Cache, graph_cache, graph_weight
+from tape.calling import REPLAY
 from tape.errors import TraceError, user_line
 from tape.graph import Graph, Node, extract, needed
 from tape.log import Log, thread
-from tape.recorder import REPLAY, position_of
+from tape.recorder import position_of
 from tape.schema import INPUT, Schema, input_node, signature
 from tape.sizes import holds_unknown
 from tape.tensor import Tensor

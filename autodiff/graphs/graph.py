@@ -14,7 +14,8 @@ from autodiff.graphs.listing import Listing, Node, Value
 from autodiff.trees import flatten_any
 from tape import ops
 from tape.cache import Cache
-from tape.recorder import call, call_as_one, call_signature, scalar, unobserved
+from tape.calling import call, call_as_one, call_signature, unobserved
+from tape.recorder import scalar
 from tape.tensor import Tensor
 from tape.types import PYTHON_SCALARS, Type, can_cast_in_place
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-from autodiff.flat import spread
 from autodiff.trees import Structure, flatten, flatten_any
+from gradients.flags import spread
 from gradients.transcript import transcribe
 from tape import ops
+from tape.calling import call
 from tape.graph import Graph
-from tape.recorder import call
 from tape.tensor import Tensor
 
 

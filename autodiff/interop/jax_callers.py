@@ -16,13 +16,14 @@ import numpy as np
 from jax.interpreters import ad, batching, mlir
 
 from autodiff.calls import wraps
-from autodiff.flat import mapped, pulled, pushed, spread
+from autodiff.flat import mapped, pushed
 from autodiff.interop.guests import Guest
 from backends.devices import runtime
 from backends.lowering import lower, pinned_settings, with_flag
 from backends.optimiser import optimised
 from backends.rewrites import simplified
-from gradients.jacobians import Function
+from gradients.flags import spread
+from gradients.reverse import Function, pulled
 from tape import ops
 from tape.errors import TraceError
 from tape.log import separate_log

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from autodiff.calls import wraps
-from autodiff.flat import spread
 from autodiff.guards import Guards
 from autodiff.trees import flatten_any
 from backends.devices import runtime
+from gradients.flags import spread
 from tape import ops
 from tape.cache import Cache
 from tape.errors import GradientError, TraceError

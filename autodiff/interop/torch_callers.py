@@ -8,9 +8,10 @@ from typing import Any
 
 from autodiff.arrays.dlpack import from_dlpack
 from autodiff.calls import wraps
-from autodiff.flat import mapped, pulled, pushed, spread
+from autodiff.flat import mapped, pushed
 from autodiff.interop.guests import Guest
-from gradients.jacobians import Function
+from gradients.flags import spread
+from gradients.reverse import Function, pulled
 from tape import ops
 from tape.types import HOST
 

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 from tape import ops
+from tape.calling import unobserved
 from tape.ops.linalg import INV, adjoint, as_row, depth, matrices, precision
 from tape.ops.linalg_factors import EIG, EIGH, QR, SVD
 from tape.ops.linalg_ties import GUARD, OPAQUE, SHARE, loose, repeated, undetermined
-from tape.recorder import apply, as_tensor, unobserved
+from tape.recorder import apply, as_tensor
 from tape.tensor import Tensor
 
 __all__ = [

@@ -6,11 +6,12 @@ from numpy.linalg import LinAlgError
 
 from autodiff.linalg.factorizations import from_lower, svdvals
 from tape import ops
+from tape.calling import unobserved
 from tape.log import thread
 from tape.ops.linalg import matrices, precision, working_dtype
 from tape.ops.linalg_factors import PINV, SVD
 from tape.ops.linalg_ties import negligible, resolution
-from tape.recorder import apply, as_tensor, unobserved
+from tape.recorder import apply, as_tensor
 from tape.tensor import Tensor
 from tape.types import real_dtype
 

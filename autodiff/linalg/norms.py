@@ -9,11 +9,12 @@ from numpy.linalg import LinAlgError
 from autodiff.arrays.operands import components, inexact
 from autodiff.linalg.factorizations import svdvals
 from tape import ops
+from tape.calling import unobserved
 from tape.ops.linalg import INV, matrices
 from tape.ops.linalg_factors import NORM, SVD
 from tape.ops.linalg_ties import GUARD, negligible
 from tape.recalling import recalled
-from tape.recorder import apply, as_tensor, unobserved
+from tape.recorder import apply, as_tensor
 from tape.tensor import Tensor
 from tape.types import Axes, as_axes
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from autodiff.flat import spread
 from autodiff.single_ops import computed
 from autodiff.structured.dependence import Sets, linked, merged, numbered, on_one_table, require_room, scattered, union
 from backends.numpy import Plan
 from backends.rewrites import simplified
+from gradients.flags import spread
 from gradients.reverse import pull_back
 from tape import ops
 from tape.ops.arithmetic import WHERE

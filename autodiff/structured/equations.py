@@ -14,14 +14,16 @@ from autodiff.calls import FlatCall, wraps
 from autodiff.control_flow import cond, while_loop
 from autodiff.trees import Structure, flatten, flatten_any, ravel, tree_map
 from gradients.forward import push_forward
-from gradients.jacobians import Function, of_first
+from gradients.jacobians import of_first
+from gradients.reverse import Function
 from gradients.transcript import transcribe
 from tape import ops
+from tape.calling import REPLAY, unobserved
 from tape.errors import TraceError, user_line
 from tape.listening import paused
 from tape.log import thread
 from tape.ops.implicit import CONVERGED, HOST_SOLVE, ROOT, NotConverged, solve_linear
-from tape.recorder import REPLAY, apply, unobserved
+from tape.recorder import apply
 from tape.tensor import Tensor
 from tape.tracing import trace
 from tape.types import real_dtype, type_of

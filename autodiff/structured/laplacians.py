@@ -12,18 +12,18 @@ from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 from autodiff.calls import Argnums, FlatCall, wraps
-from autodiff.flat import spread
 from autodiff.jacobians import transcribed
 from autodiff.single_ops import as_graph
 from autodiff.structured.series import expand
 from autodiff.trees import settled
+from gradients.flags import spread
 from gradients.transcript import staged
 from tape import ops
+from tape.calling import REPLAY
 from tape.graph import Graph
 from tape.mapping import map_flat
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, scan
 from tape.ops.shapes import align_batch
-from tape.recorder import REPLAY
 from tape.schema import ITEM, Signature
 from tape.tensor import Tensor
 from tape.tracing import trace

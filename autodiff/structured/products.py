@@ -9,10 +9,11 @@ import numpy as np
 from autodiff.structured.series import expand
 from autodiff.structured.series_loops import filled
 from backends.rewrites import simplified
-from gradients.jacobians import Function, of_first
-from gradients.reverse import pull_back
+from gradients.jacobians import of_first
+from gradients.reverse import Function, pull_back
 from gradients.transcript import transcribe
 from tape import ops
+from tape.calling import call
 from tape.errors import TraceError
 from tape.graph import Builder, Graph
 from tape.hoisting import hoisted
@@ -20,7 +21,6 @@ from tape.mapping import map_flat
 from tape.ops.control import AFTER
 from tape.ops.indexing import GATHER
 from tape.ops.shapes import RESHAPE
-from tape.recorder import call
 from tape.schema import signature
 from tape.tensor import Tensor, from_numpy
 from tape.tracing import graph_of

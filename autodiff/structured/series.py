@@ -14,18 +14,19 @@ from itertools import compress
 from math import comb, factorial
 from typing import Any, NamedTuple
 
-from autodiff.flat import spread
 from autodiff.structured.series_loops import LOOPS, Series, filled
 from backends.rewrites import is_zeros, simplified
 from gradients.derivative import derivative_of
+from gradients.flags import spread
 from gradients.forward import push_forward
 from gradients.transcript import transcribe
 from tape import ops
+from tape.calling import REPLAY
 from tape.graph import Graph, Node
 from tape.ops.arithmetic import DIV, MUL
 from tape.ops.control import AFTER
 from tape.ops.linalg import COFACTORS, DET, EXPM, INV
-from tape.recorder import IDENTITY, REPLAY, apply, record
+from tape.recorder import IDENTITY, apply, record
 from tape.schema import ITEM, Signature
 from tape.tensor import Tensor
 from tape.tracing import graph_of

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import tree_util
 
-from autodiff.flat import spread
 from autodiff.testing.meter import MAX_OPS, Meter
 from autodiff.testing.packing import Arrays
 from autodiff.testing.spaces import Case
 from autodiff.testing.subject import Subject
 from autodiff.trees import flatten, flatten_any
+from gradients.flags import spread
 from gradients.watching import WatchingTape
 from tape.log import Moment, thread
 from tape.recorder import as_tensor, identity

@@ -13,11 +13,12 @@ from autodiff.testing.spaces import Case
 from autodiff.testing.subject import Subject
 from gradients.registry import RULES, is_built_in
 from gradients.reverse import record_on_tape
+from tape.calling import REPLAY
 from tape.errors import user_line
 from tape.graph import Graph, Node
 from tape.log import thread
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE
-from tape.recorder import REPLAY, intercepting
+from tape.recorder import intercepting
 from tape.schema import Signature
 from tape.tensor import Tensor
 from tape.tracing import trace

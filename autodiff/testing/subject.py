@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autodiff.flat import pulled
 from autodiff.testing.packing import Arrays, floats, inexact, pack, read, unpack, widened
-from gradients.jacobians import Function
-from gradients.reverse import holding, record_on_tape
+from gradients.reverse import Function, holding, pulled, record_on_tape
 from tape.tensor import Tensor, from_numpy
 
 

@@ -95,18 +95,16 @@ def mean(xp: Any, signature: Signature) -> Bound:
     return lambda x: add(x) / size
 
 
-def extremum(xp: Any, name: str, x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
-    """`xp.max` or `xp.min`. With its default options, as in an exported program, XLA's can skip NaN."""
-    result = getattr(xp, name)(x, axes, keepdims=keepdims)
-    if xp is np or not xp.issubdtype(x.dtype, xp.floating):
-        return result
-    return xp.where(xp.any(xp.isnan(x), axes, keepdims=keepdims), xp.nan, result)
-
-
 @binder("Max", "Min", backend=XLA)
 def max_or_min(xp: Any, signature: Signature) -> Bound:
     name, axes = signature.schema.name, signature.attrs["axes"]
-    return _by_slices(xp, _UFUNCS[name], signature) or (lambda x: extremum(xp, name.lower(), x, axes))
+
+    def extremum(x: Array) -> Array:
+        result = getattr(xp, name.lower())(x, axes)
+        # With its default options, as in an exported program, XLA can skip NaN.
+        return xp.where(xp.any(xp.isnan(x), axes), xp.nan, result) if signature.type.kind == "f" else result
+
+    return _by_slices(xp, _UFUNCS[name], signature) or extremum
 
 
 @kernel("ArgMax", passes=2)

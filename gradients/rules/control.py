@@ -1,25 +1,20 @@
-from collections.abc import Sequence
 from itertools import compress
 
 from gradients.dependence import affected, affecting, over_steps
+from gradients.flags import spread
 from gradients.registry import Op, register_gradient
-from gradients.reverse import pull_back
+from gradients.reverse import pull_back, pulled
 from tape import ops
+from tape.calling import REPLAY
 from tape.errors import GradientError
 from tape.graph import Graph
 from tape.log import thread
 from tape.ops.control import AFTER, cond, marked_parts, scan
-from tape.recorder import REPLAY, apply
+from tape.recorder import apply
 from tape.tensor import Tensor
 from tape.tracing import replay, trace
 
 Gradients = list[Tensor | None]
-
-
-def _spread(values: Sequence[Tensor], flags: Sequence[bool]) -> Gradients:
-    """The values at the flagged places, and None at the others."""
-    rest = iter(values)
-    return [next(rest) if flag else None for flag in flags]
 
 
 @register_gradient("Scan")
@@ -35,17 +30,17 @@ def scan_(op: Op, *grads: Tensor) -> Gradients:
 
     def step(*arguments: Tensor) -> list[Tensor]:
         state, rest = arguments[: len(carries)], arguments[len(carries) :]
-        cotangents = _spread([*state[: sum(active)], *rest[end : len(sliced)]], [*active, *op.arrived[count:]])
-        pulled = pull_back(replay(body.without_effects()), [*rest[:end], *rest[len(sliced) :]], needs, cotangents)
-        totals = [total + g for total, g in zip(state[sum(active) :], compress(pulled[end:], needs[end:]), strict=True)]
-        return [g for g in (*pulled[:count], *totals, *pulled[count:end]) if g is not None]
+        cotangents = spread([*state[: sum(active)], *rest[end : len(sliced)]], [*active, *op.arrived[count:]])
+        back = pull_back(replay(body.without_effects()), [*rest[:end], *rest[len(sliced) :]], needs, cotangents)
+        totals = [total + g for total, g in zip(state[sum(active) :], compress(back[end:], needs[end:]), strict=True)]
+        return [g for g in (*back[:count], *totals, *back[count:end]) if g is not None]
 
     types = [x.type for x in carries] + [x.type.with_shape(x.shape[1:]) for x in sliced]
     backward, captured, _, _ = trace(step, types + [x.type for x in op.inputs[end:]]).with_literals()
     results = scan(
         backward, carries, sliced, [*op.inputs[end:], *captured], op.attrs["length"], not op.attrs["reverse"]
     )
-    return _spread([*results[: sum(active)], *results[len(carries) :], *results[sum(active) : len(carries)]], needs)
+    return spread([*results[: sum(active)], *results[len(carries) :], *results[sum(active) : len(carries)]], needs)
 
 
 @register_gradient("If")
@@ -54,17 +49,11 @@ def cond_(op: Op, *grads: Tensor) -> Gradients:
     arguments = [*operands, *compress(grads, op.arrived)]
 
     def backward(branch: Graph) -> tuple[Graph, list[Tensor]]:
-        def pulled(*given: Tensor) -> list[Tensor]:
-            cotangents = _spread(given[len(operands) :], op.arrived)
-            results = pull_back(replay(branch.without_effects()), given[: len(operands)], op.needs[1:], cotangents)
-            return [g for g in results if g is not None]
-
-        traced = trace(pulled, [x.type for x in arguments]).with_literals()
+        function = pulled(replay(branch.without_effects()), op.needs[1:], op.arrived)
+        traced = trace(function, [x.type for x in arguments]).with_literals()
         return traced.graph, traced.captured
 
-    return _spread(
-        cond(predicate, [backward(op.attrs["if_true"]), backward(op.attrs["if_false"])], arguments), op.needs
-    )
+    return spread(cond(predicate, [backward(op.attrs["if_true"]), backward(op.attrs["if_false"])], arguments), op.needs)
 
 
 @register_gradient("While")
@@ -95,7 +84,7 @@ def marked(op: Op, *grads: Tensor) -> Gradients:
         # Waiting for the cotangent keeps XLA from merging this run with the first and storing its values.
         signal = ops.stop_gradient(next(compress(grads, op.arrived)))
         inputs = [apply(AFTER, x, signal) if x.ndim or need else x for x, need in zip(others, others_need, strict=True)]
-        cotangents = [grad if flag else None for grad, flag in zip(grads, op.arrived, strict=True)]
+        cotangents = spread(compress(grads, op.arrived), op.arrived)
         needs = [*[False] * len(sources), *others_need]
 
         def again(*arguments: Tensor) -> list[Tensor]:

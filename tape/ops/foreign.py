@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tape.schema import SCHEMAS, Schema
+from tape.schema import Schema
 from tape.tensor import Tensor
 from tape.types import Type
 
@@ -26,5 +26,5 @@ FROM_JAX = Schema(
     "FromJax",
     lambda *inputs, function: function.outputs,
     batch=lambda inputs, flags, *, function: function.batch(inputs, flags),
+    listed=False,  # it stands for many functions, none of which a file can hold
 )
-del SCHEMAS[FROM_JAX.name]  # it stands for many functions, none of which a file can hold

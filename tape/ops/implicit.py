@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from tape.calling import REPLAY
 from tape.hoisting import hoisted
 from tape.ops.arithmetic import stop_gradient
-from tape.recorder import REPLAY, apply
+from tape.recorder import apply
 from tape.schema import Draw, Schema
 from tape.tensor import Tensor
 from tape.tracing import graph_of, trace

@@ -14,7 +14,7 @@ from tape.ops.creation import iota
 from tape.ops.kinds import dividing
 from tape.ops.shapes import Flags, align_batch, reshaped
 from tape.recorder import apply
-from tape.schema import SCHEMAS, Draw, Schema
+from tape.schema import Draw, Schema
 from tape.tensor import Tensor
 from tape.types import HALVES, Shape, Type, broadcast_shapes, float32, promote, real_dtype, type_of
 
@@ -157,8 +157,7 @@ INV = _on_regular("MatrixInverse", lambda a, **attrs: matrices(a, "inv", square=
 CHOLESKY = _on_regular("Cholesky", lambda a, **attrs: matrices(a, "cholesky", square=True))
 SLOGDET = _on_regular("LogMatrixDeterminant", _slogdet_types)
 # The same from the results of `Lu`. The optimiser puts it in where a program has those anyway.
-FACTORED_SLOGDET = Schema("FactoredSlogdet", lambda lu, pivots: _slogdet_types(lu), differentiable=False)
-del SCHEMAS[FACTORED_SLOGDET.name]
+FACTORED_SLOGDET = Schema("FactoredSlogdet", lambda lu, pivots: _slogdet_types(lu), listed=False)
 DET = _on_regular("MatrixDeterminant", _determinant_type)
 
 
