@@ -31,7 +31,7 @@ def execute(cut: Cut, data: list[Any], undo: Undo) -> tuple[Sequence[int], Seque
     if program is None:
         nodes = _nodes_of(cut)
         results: list[Any] = []
-        runs = _sights.count(cut) - 1 if _is_light(nodes) else None
+        runs = _sights.count(cut, len(nodes)) - 1 if _is_light(nodes) else None
         if runs is not None and runs < costs.TIDY_RUNS and hurry(nodes, data, results):
             kept = [p for p in compress(range(len(nodes)), cut.held) if nodes[p][0].schema not in INPUTS]
             return kept, list(map(results.__getitem__, kept))

@@ -43,15 +43,15 @@ class Cache(dict[Hashable, T]):
 
 
 class Sights:
-    """Counts how often keys have come, without keeping them alive."""
+    """Counts how often keys have come, without keeping them alive. It forgets as soon as a `graph_cache` would."""
 
     def __init__(self) -> None:
-        self._counts: Cache[list[int]] = Cache(10_000)
+        self._counts: Cache[list[int]] = graph_cache()
 
-    def count(self, key: Hashable) -> int:
+    def count(self, key: Hashable, nodes: int) -> int:
         """Including this time."""
         fingerprint = hash(key)
-        count = self._counts.get(fingerprint) or self._counts.put(fingerprint, [0])
+        count = self._counts.get(fingerprint) or self._counts.put(fingerprint, [0], graph_weight(nodes))
         count[0] += 1
         return count[0]
 

@@ -60,7 +60,7 @@ def stretch_of(start: int, nodes: tuple[Node, ...]) -> Stretch:
     found = _stretches.get(key)
     if found is not None and found.nodes == nodes and found.start == start:
         return found
-    if len(nodes) > 4 and all(map(_light, map(_signature, nodes))) and _sights.count(key) == 1:
+    if len(nodes) > 4 and all(map(_light, map(_signature, nodes))) and _sights.count(key, len(nodes)) == 1:
         return Stretch(start, nodes, recurring=False)
     return _stretches.put(key, Stretch(start, nodes, recurring=True), graph_weight(len(nodes)))
 

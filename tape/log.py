@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tape import crossings, cuts
+from tape import collector, crossings, cuts
 from tape.errors import Failure, user_frame
 from tape.graph import Node
 from tape.listeners import Listener, Stretch, stretch_of
@@ -28,9 +26,8 @@ if TYPE_CHECKING:
 
 NODE_BUDGET = 16_384
 BYTE_BUDGET = 64 << 20  # of inputs that only the log keeps alive
-LONG_LOG = 128
+SHARING_NODES, LONG_NODES = 128, 512
 POLLS = 700
-_GENERATIONAL = sys.version_info < (3, 14)
 
 # (signature, inputs, a function that records them as usual) to the result.
 Interceptor = Callable[[Signature, Sequence["Tensor"], Callable[..., Any]], Any]
@@ -49,8 +46,8 @@ class Log:
 
     __slots__ = (
         "__weakref__", "budget", "closures", "entered", "entered_bytes", "epoch", "heard", "hurried", "hurried_bytes",
-        "interceptors", "limit", "listeners", "lock", "nodes", "numbers", "partly_computed", "patience", "phase",
-        "signatures", "stretch", "thread", "values",
+        "interceptors", "limit", "listeners", "lock", "long", "nodes", "numbers", "partly_computed", "patience",
+        "phase", "signatures", "stretch", "thread", "values",
     )  # fmt: skip
     tracing = False
 
@@ -63,6 +60,7 @@ class Log:
         self.signatures = SIGNATURES  # empty while there are interceptors, so that every op takes the slow road
         self.thread = threading.current_thread()
         self.lock = threading.RLock()
+        self.long = False
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -79,7 +77,10 @@ class Log:
         self.entered_bytes = self.hurried_bytes = 0
         self.partly_computed = False
         self.budget: float = NODE_BUDGET
-        self.limit = NODE_BUDGET if self.patience > NODE_BUDGET else self.patience  # past it, `at_limit` is called
+        self.limit = min(NODE_BUDGET, self.patience, LONG_NODES)  # past this position, `at_limit` is called
+        if self.long:
+            self.long = False
+            collector.resume()
 
     # Recording
 
@@ -118,7 +119,7 @@ class Log:
         times faster. Equal numbers do not, or a changing one would change the program by meeting another.
         """
         node, fit = how
-        if len(self.nodes) < LONG_LOG or not node[0].type.inexact:
+        if len(self.nodes) < SHARING_NODES or not node[0].type.inexact:
             return self.add_number(fit(number), node)
         found = self.numbers.get(id(number))
         if found is None or found[1] != node:
@@ -191,7 +192,8 @@ class Log:
             if listener.patience < patience:
                 patience = listener.patience
         if patience != math.inf or self.patience != math.inf:
-            self.patience, self.limit = patience, min(self.budget, self.heard + patience)
+            self.patience = patience
+            self._set_limit()
         self.listeners = listeners
 
     def sync(self) -> None:
@@ -227,7 +229,7 @@ class Log:
         finally:
             self.listeners, self.patience = listeners, patience
         if patience != math.inf:
-            self.limit = min(self.budget, self.heard + patience)
+            self._set_limit()
 
     def follows(self, value: Value) -> bool:
         if not self.listeners:
@@ -273,19 +275,19 @@ class Log:
             if self.is_sole_holder(closure := self.closures.pop()):
                 closure().data = None  # type: ignore[union-attr]
         if self.nodes:
-            long = len(self.nodes) > LONG_LOG
             with self.lock:
                 cuts.run(self)
                 self.start_afresh()
-            if long and _GENERATIONAL and gc.get_count()[1] >= 3 and gc.isenabled():
-                # A collection in mid-log would count its Values as long-lived, and soon bring on a full one,
-                # which takes 70 ms once JAX is loaded. Collecting now, when they are gone, saves 30% of a step.
-                gc.collect(1)
 
     def at_limit(self, latest: Signature) -> None:
         """Over budget, cut once the user's loop is at the same point as last time, so that the pieces repeat."""
+        if len(self.nodes) > LONG_NODES and not self.long:
+            self.long = True
+            collector.defer()
+            self._set_limit()
         if len(self.nodes) <= self.budget:
-            self.sync()  # for an impatient listener
+            if len(self.nodes) > self.heard + self.patience:
+                self.sync()
             return
         frame = user_frame()
         caller = frame.f_back
@@ -293,6 +295,9 @@ class Log:
         if self.phase in (None, phase) or len(self.nodes) > self.budget + NODE_BUDGET // 4:
             self.phase = phase
             self.cut()
+
+    def _set_limit(self) -> None:
+        self.limit = min(self.budget, self.heard + self.patience, math.inf if self.long else LONG_NODES)
 
     def _weigh_inputs(self) -> None:
         """End the budget early if the log is all that keeps many bytes alive."""

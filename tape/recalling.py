@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tape.log import Log, thread
-from tape.recorder import append, converter, store
+from tape.recorder import append, store
 from tape.schema import INPUTS, NUMBER
 from tape.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A signature and its operands, which count the tensors and then the steps; or a number and how to enter it.
+# A signature and its operands, which count the tensors and then the steps; or a number and its node.
 Step = tuple[Any, Any]
 FEW = 16
 _PLAIN, _TENSORS = {int, str, type(None), type}, {Tensor}
@@ -31,7 +31,7 @@ def recall(key: tuple, tensors: Sequence[Tensor], function: Callable[..., Tensor
     for x in tensors:
         value = x._value
         places.append(value.position if value.epoch is log.epoch else log.enter(value, x))
-    if steps and len(log.nodes) + len(steps) <= log.limit:  # a cut would move the places
+    if steps and len(log.nodes) + len(steps) <= log.limit:  # past it, a cut could move the places
         for op, operands in steps:
             if operands is None:  # all that there is so far, in order
                 return append(log, (op, *places))
@@ -39,7 +39,7 @@ def recall(key: tuple, tensors: Sequence[Tensor], function: Callable[..., Tensor
                 result = append(log, (op, *map(places.__getitem__, operands)))
                 places.append(result._value.position)
             else:
-                places.append(log.enter_number(op, operands))
+                places.append(log.add_number(op, operands))
         return result
     nodes, start = log.nodes, len(log.nodes)
     result = function(*arguments)
@@ -56,7 +56,7 @@ def _learn(key: tuple, log: Log, places: list[int], start: int, result: Any) -> 
     steps: list[Step] = []
     for (op, *operands), value in zip(nodes, log.values[start:], strict=True):
         if op.schema is NUMBER:
-            steps.append((value.data, ((op,), converter(op.type.dtype))))
+            steps.append((value.data, log.nodes[value.position]))
         elif op.schema not in INPUTS and op.items is None and "line" not in op.attrs:
             steps.append((op, [index[position] for position in operands]))
     if not steps or len(steps) < len(nodes) or type(result) is not Tensor or result._value is not log.values[-1]:

@@ -187,3 +187,17 @@ def test_a_loop_over_elements_does_not_copy_the_array_at_each_step(loop, pause):
     x = ad.asarray(np.ones(SIZE))
     assert allocated_bytes(lambda: loop(x, pause).item(), at_least=SIZE) <= 4 * BYTES
     assert allocated_bytes(lambda: ad.grad(loop)(x, pause).block_until_ready(), at_least=SIZE) <= 12 * BYTES
+
+
+def test_a_long_gradient_promotes_nothing_to_the_oldest_generation_and_leaves_the_collector_as_it_was():
+    def chain(x):
+        for _ in range(10_000):
+            x = -x
+        older.append(gc.get_count()[2])
+        return x
+
+    older, thresholds = [], gc.get_threshold()
+    gc.collect()
+    assert ad.grad(chain)(1.0).item() == 1
+    assert older == [0]
+    assert gc.get_threshold() == thresholds

@@ -1,0 +1,30 @@
+"""Keeping a long log from setting off Python's full garbage collections.
+
+A collection of the middle generation counts what it finds alive as long-lived, and enough of that brings on a full
+one, which takes 100 ms once JAX is loaded. That was two thirds of a gradient through 14,000 ops.
+"""
+
+import gc
+import sys
+
+RARELY = 251  # young collections per middle one: few enough to outlast a log, and a number that users will not choose
+_GENERATIONAL = sys.version_info < (3, 14)
+_usual = 10
+
+
+def defer() -> None:
+    """Collect the middle generation rarely. Garbage that dies young is still collected as ever."""
+    global _usual
+    young, middle, old = gc.get_threshold()
+    if _GENERATIONAL and middle < RARELY:
+        _usual = middle
+        gc.set_threshold(young, RARELY, old)
+
+
+def resume() -> None:
+    """Put the threshold back, and catch up now that the log's objects are gone."""
+    young, middle, old = gc.get_threshold()
+    if middle == RARELY:
+        gc.set_threshold(young, _usual, old)
+        if young and gc.isenabled() and 2 * gc.get_count()[1] >= _usual:
+            gc.collect(1)
