@@ -17,6 +17,7 @@ XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 15.0, 0.3, 100.0
 XLA_BYTE = 4e-5  # of an input or output, which goes to another core and is not written in place
 XLA_HAND_OFF, INLINE_ELEMENTS = 30.0, 1000  # XLA passes all but the smallest programs to another thread
 XLA_PRODUCT, PRODUCT_BYTES = 4.0, 1 << 12  # and each matrix product above this size too
+XLA_WAKING, WAKING_BYTES, WAKINGS = 25.0, 1 << 16, 8  # a larger one wakes the pool, which after a few stays awake
 COMPILE, COMPILE_NODE = 80_000.0, 4000.0
 COMPILE_LOOP, LOOP_BYTES = 4000.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
 # Code that has lasted tends to go on. After this many runs, losing this share of the price of compiling is enough.
@@ -60,6 +61,8 @@ def saving(graph: Graph) -> float:
     arrays += [graph.nodes[position][0] for position in graph.outputs]
     call = XLA_CALL + XLA_ARRAY * len(arrays) + (0 if runs_inline(graph) else XLA_HAND_OFF)
     call += XLA_BYTE * sum(op.nbytes for op in arrays if op.type.device == HOST)
+    products = [node[0] for node in graph.body if node[0].schema is MATMUL and node[0].type.device == HOST]
+    call += XLA_WAKING * min(WAKINGS, sum(op.nbytes + op.inputs[0].nbytes > WAKING_BYTES for op in products))
     return sum([op_saving(node[0]) for node in graph.body]) - call
 
 

@@ -78,6 +78,8 @@ def suits_one_kernel(graph: Graph) -> bool:
     loops = False
     for op in graph.signatures():
         schema = op.schema
+        if any(type_.size == 0 for type_ in (*op.inputs, *op.outputs)):  # XLA would abort
+            return False
         if op.graphs:
             loops |= schema is not COND
         elif schema is SCATTER or schema.user_defined or (schema.kernels and schema.kernels[XLA].host):

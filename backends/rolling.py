@@ -4,8 +4,9 @@ This comes after differentiation, so a backward pass is a loop like any other. W
 is stacked, and a loop reads what differs between its steps from such tables, by row.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,16 @@ from backends.binding import Array, kernel
 from backends.repeats import MAX_LAG, Repeat, repeats
 from backends.rewrites import Writer
 from tape.graph import Graph, extract
+from tape.ops.arithmetic import WHERE
 from tape.ops.control import SCAN
 from tape.ops.indexing import GATHER, INDEX, SLICE
 from tape.ops.shapes import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
 from tape.schema import Schema, input_node
 from tape.tracing import CONSTANT, constant_attrs
-from tape.types import HOST, Type, int64, type_of
+from tape.types import HOST, Type, bool_, int64, type_of
 
 LARGE_BYTES, LONG_NODES = 1 << 18, 2000  # steps on large arrays gain more from fusing, unless there are very many
-WASTED_BYTES = 16 << 20  # of stacked rows that nothing reads
+SPARE_BYTES = 1 << 18  # a loop may stack this much in vain, and four times as much may be copied for it
 
 STACK = Schema("Stack", lambda *rows: rows[0].with_shape((len(rows), *rows[0].shape)), kind="movement", listed=False)
 
@@ -57,14 +59,21 @@ class _Loop:
     def stacks(self) -> list[int]:
         return [place for place in sorted(self.read) if self.read[place] != {self.repeat.steps - 1}]
 
-    def is_worthwhile(self) -> bool:
-        ops, (_, period, steps) = self.ops, self.repeat
+    def is_worthwhile(self, graph: Graph, stacked: Container[int]) -> bool:
+        """`stacked` has the positions that earlier loops will compute."""
+        ops, (start, period, steps) = self.ops, self.repeat
         types = [type_ for op in ops for type_ in (*op.inputs, *op.outputs)]
         if any(op.effect for op in ops) or any(type_.device != HOST for type_ in types):
             return False
         if any(ops[place].items is not None for place in self.read):
             return False
-        if sum((steps - len(self.read[place])) * ops[place].nbytes for place in self.stacks()) > WASTED_BYTES:
+        # A checkpoint keeps one step in many. A few unread rows are the steps that are special.
+        if sum(max(steps - len(self.read[p]) - MAX_LAG, 0) * ops[p].nbytes for p in self.stacks()) > SPARE_BYTES:
+            return False
+        middle = graph.nodes[start + MAX_LAG * period : self.repeat.end - MAX_LAG * period]
+        pairs = [pair for a, b in zip(middle, middle[period:]) for pair in zip(a[1:], b[1:])]  # noqa: B905
+        loose = {p for p, q in pairs if p != q and p < start and p not in stacked}  # such as each layer's weights
+        if sum(graph.nodes[p][0].nbytes for p in loose) > 4 * SPARE_BYTES:
             return False
         return period * steps >= LONG_NODES or all(op.nbytes <= LARGE_BYTES for op in ops)
 
@@ -88,7 +97,11 @@ class _Roller(Writer):
                 if (loop := within.get(operand)) is not None and position >= loop.repeat.end:
                     step, place = divmod(operand - loop.repeat.start, loop.repeat.period)
                     loop.read[place].add(step)
-        starts = {loop.repeat.start: loop for loop in loops if loop.is_worthwhile()}
+        starts, stacked = {}, set[int]()
+        for loop in loops:
+            if loop.is_worthwhile(self.old, stacked):
+                starts[loop.repeat.start] = loop
+                stacked.update(range(loop.repeat.start, loop.repeat.end))
         position = self.old.arity
         while position < len(nodes):
             if position in starts:
@@ -102,10 +115,9 @@ class _Roller(Writer):
     def _copy(self, op: Any, *operands: int) -> int:
         if op.schema is not CONCAT or len(set(op.inputs)) > 1 or sum(p in self.rows for p in operands) < 4:
             return self.add((op, *map(self.value, operands)))
-        table, indices = self.table(operands)
         axes = list(range(1, op.type.ndim + 1))
         axes.insert(op.attrs["axis"], 0)
-        parts = self.op(GATHER, table, self.integers(indices), axis=0)
+        parts = self.read(operands, self, lambda table, rows: self.op(GATHER, table, self.integers(rows), axis=0))
         return self.op(RESHAPE, self.op(TRANSPOSE, parts, axes=tuple(axes)), shape=op.type.shape)
 
     def value(self, position: int) -> int:
@@ -121,18 +133,23 @@ class _Roller(Writer):
     def zeros(self, type_: Type) -> int:
         return self.shaped(BROADCAST, self.op(CONSTANT, **constant_attrs(0, type_.with_shape(()))), type_.shape)
 
-    def table(self, positions: Sequence[int]) -> tuple[int, list[int]]:
-        """One array that has these nodes among its rows, and which rows they are."""
-        loose = list(dict.fromkeys([p for p in positions if p not in self.rows]))
+    def read(self, positions: Sequence[int], writer: Writer, pick: Callable[[int, list[int]], int]) -> int:
+        """These nodes, for `writer`, given how it picks rows from a table."""
         rows = {p: self.rows[p] for p in positions if p in self.rows}
-        if loose:
+        if loose := list(dict.fromkeys([p for p in positions if p not in rows])):
             stack = self.op(STACK, *map(self.value, loose))
             rows |= {p: (stack, index) for index, p in enumerate(loose)}
-        firsts, size = {}, 0
-        for table in sorted({table for table, _ in rows.values()}):
-            firsts[table], size = size, size + self.type(table).shape[0]
-        whole = self.op(CONCAT, *firsts, axis=0) if len(firsts) > 1 else next(iter(firsts))
-        return whole, [firsts[rows[p][0]] + rows[p][1] for p in positions]
+        places = [rows[p] for p in positions]
+        # The largest table is not copied to join the rest, which tend to be the first step's values.
+        largest, *others = [table for table, _ in Counter([table for table, _ in places]).most_common()]
+        most = pick(largest, [row if table == largest else 0 for table, row in places])
+        if not others:
+            return most
+        firsts = dict(zip(others, accumulate([0, *[self.type(table).shape[0] for table in others]]), strict=False))
+        joined = self.op(CONCAT, *others, axis=0) if len(others) > 1 else others[0]
+        rest = pick(joined, [0 if table == largest else firsts[table] + row for table, row in places])
+        truth = self.op(CONSTANT, type=type_of((2,) + (1,) * (self.type(joined).ndim - 1), bool_), data=b"\0\1")
+        return writer.op(WHERE, pick(truth, [int(table == largest) for table, _ in places]), most, rest)
 
 
 class _Body:
@@ -178,8 +195,10 @@ class _Body:
         if len(set(column)) == 1:
             value = outer.value(column[0])
             return self.inner.add(outer.nodes[value]) if _is_literal(outer, value) else self._fixed(value)
-        table, indices = outer.table(column)
-        return _row(self.inner, self._fixed(table), self._input(self.sliced, outer.integers(indices), _INDEX))
+        return outer.read(column, self.inner, self._row)
+
+    def _row(self, table: int, rows: list[int]) -> int:
+        return _row(self.inner, self._fixed(table), self._input(self.sliced, self.outer.integers(rows), _INDEX))
 
     def _carry(self, place: int, firsts: tuple[int, ...]) -> int:
         if len(firsts) > 1:

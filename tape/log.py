@@ -47,7 +47,7 @@ class Log:
     __slots__ = (
         "__weakref__", "budget", "closures", "entered", "entered_bytes", "epoch", "heard", "hurried", "hurried_bytes",
         "interceptors", "limit", "listeners", "lock", "long", "nodes", "numbers", "partly_computed", "patience",
-        "phase", "signatures", "stretch", "thread", "values",
+        "phase", "reads", "signatures", "stretch", "thread", "values",
     )  # fmt: skip
     tracing = False
 
@@ -60,7 +60,7 @@ class Log:
         self.signatures = SIGNATURES  # empty while there are interceptors, so that every op takes the slow road
         self.thread = threading.current_thread()
         self.lock = threading.RLock()
-        self.long = False
+        self.long, self.reads = False, 0
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -242,6 +242,7 @@ class Log:
     def read(self, handle: Tensor) -> Any:
         """The data of a tensor, computed now if need be."""
         value = handle._value
+        self.reads += 1
         if isinstance(value.data, Log):
             value.data.compute(value)
         data = value.data

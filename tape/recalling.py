@@ -41,9 +41,11 @@ def recall(key: tuple, tensors: Sequence[Tensor], function: Callable[..., Tensor
             else:
                 places.append(log.add_number(op, operands))
         return result
-    nodes, start = log.nodes, len(log.nodes)
+    nodes, start, reads = log.nodes, len(log.nodes), log.reads
     result = function(*arguments)
-    if steps is None and nodes is log.nodes and not (log.tracing or log.interceptors):
+    if log.reads != reads:  # a tensor stood for a size or an axis, say
+        store(key, ())
+    elif steps is None and nodes is log.nodes and not (log.tracing or log.interceptors):
         _learn(key, log, places, start, result)
     return result
 
@@ -67,7 +69,7 @@ def _learn(key: tuple, log: Log, places: list[int], start: int, result: Any) -> 
 
 
 def recalled(function: F) -> F:
-    """For a function that never looks at values, and whose integer arguments tend to repeat."""
+    """For a function that does nothing but record, and whose integer arguments tend to repeat."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,11 @@
 import functools
 import math
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, fence, kernel
+from backends.binding import NUMPY, XLA, Array, Bound, binder, fence
 from backends.kernels.shapes import SHARED, shared
 from tape.ops import count
 from tape.schema import Signature
@@ -63,6 +64,13 @@ def summing(shape: Shape, axes: tuple[int, ...], dtype: np.dtype) -> Bound:
     before, after = (math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])) if adjacent else (0, 0)
     if dtype.char not in "fd" or not before * after * size or size > (SHORT if after == 1 else SHARED):
         return lambda x: np.add.reduce(x, axes)
+    product = _by_ones(shape, axes, dtype, before, after)
+    # A product would first copy out a view, such as a broadcast.
+    return product if math.prod(shape) <= 4096 else lambda x: product(x) if x.flags.forc else np.add.reduce(x, axes)
+
+
+def _by_ones(shape: Shape, axes: tuple[int, ...], dtype: np.dtype, before: int, after: int) -> Bound:
+    size = count(shape, axes)
     ones, result = shared(1, dtype, size), tuple(size for axis, size in enumerate(shape) if axis not in axes)
     if len(shape) <= 2 and len(axes) == 1:
         return ones.dot if axes == (0,) else lambda x: x.dot(ones)
@@ -107,11 +115,14 @@ def max_or_min(xp: Any, signature: Signature) -> Bound:
     return _by_slices(xp, _UFUNCS[name], signature) or extremum
 
 
-@kernel("ArgMax", passes=2)
-def argmax(xp: Any, x: Array, *, axes: tuple[int]) -> Array:
-    return x.argmax(axes[0])
+@binder("ArgMax", "ArgMin", passes=2)
+def position(xp: Any, signature: Signature) -> Bound:
+    name, (axis,) = signature.schema.name.lower(), signature.attrs["axes"]
+    if xp is np or signature.inputs[0].kind != "c":
+        return methodcaller(name, axis)
 
+    def of_complex(x: Array) -> Array:
+        nan, best = xp.isnan(x), x == getattr(xp, name.removeprefix("arg"))(x, axis, keepdims=True)
+        return xp.where(nan.any(axis, keepdims=True), nan, best).argmax(axis)
 
-@kernel("ArgMin", passes=2)
-def argmin(xp: Any, x: Array, *, axes: tuple[int]) -> Array:
-    return x.argmin(axes[0])
+    return of_complex

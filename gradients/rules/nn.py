@@ -26,7 +26,8 @@ def gelu_slope(op: Op, grad: Tensor) -> Tensor:
 def sigmoid_cross_entropy(op: Op, grad: Tensor) -> Pair:
     # sigmoid(x) - y would round to zero where the label is 1 and the logit is large.
     x, y = promoted(op)
-    return grad * ((1 - y) * ops.sigmoid(x) - y * ops.sigmoid(-x)), -grad * x
+    by_label = -ops.where(ops.isinf(x) & (op.outputs[0] == 0), 0, x)  # that loss is zero by convention
+    return grad * ((1 - y) * ops.sigmoid(x) - y * ops.sigmoid(-x)), grad * by_label
 
 
 @register_gradient("Relu")

@@ -33,3 +33,9 @@ def test_stretching_the_sum_of_a_long_vector_does_not_crash():
     with ad.execution("xla"):
         gradient = ad.grad(lambda y: ad.sum(ad.nn.softmax(y) * x))(x)
         np.testing.assert_allclose(gradient.numpy(), 0, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_complex_numbers_are_ranked_as_numpy_ranks_them(name, backend):
+    x = np.array([[1 + 1j, 1 + 2j, 1 + 2j, 0.5], [3, complex(0, np.nan), -1, np.nan], [2 - 1j, 2, 2 - 3j, 5]])
+    np.testing.assert_array_equal(getattr(ad, name)(x, 1), getattr(np, name)(x, 1))

@@ -103,3 +103,8 @@ def test_softmax_and_its_loss_are_accurate_on_both_sides_of_the_shortcut(scale):
 def test_a_kernel_of_several_passes_covers_every_block():
     x = np.linspace(-5, 5, 2 * 50_001).reshape(2, -1)
     np.testing.assert_allclose(ad.nn.sigmoid(ad.asarray(x).T), scipy.special.expit(x.T))
+
+
+def test_a_sum_of_a_broadcast_does_not_write_it_out():
+    wide = ad.broadcast_to(np.ones(200), (20_000, 200))
+    assert allocated_bytes(lambda: (ad.sum(wide, 0) + ad.sum(wide, 1)[:200]).block_until_ready(), 1 << 20) == 0

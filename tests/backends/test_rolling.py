@@ -109,6 +109,33 @@ def test_a_loop_of_writes_does_not_stack_the_array(sizes):
     assert sizes[-1][1] < 100
 
 
+def test_a_loop_is_not_rolled_if_that_would_copy_its_weights_or_keep_what_a_checkpoint_drops(sizes):
+    def block(x):
+        for _ in range(16):
+            x = ad.sin(x)
+        return x
+
+    x, kept = ad.asarray(np.ones(4000)), []
+    with ad.execution("xla"):
+        for _ in range(6):
+            kept.append(x := block(x))
+        x.block_until_ready()
+        y = ad.asarray(np.ones(200))
+        for _ in range(40):
+            y = ad.tanh(ad.asarray(np.eye(200)) @ y)
+        y.block_until_ready()
+    assert sizes[-2:] == [(96, 96), (80, 80)]
+
+
+def test_a_loop_over_empty_arrays_compiles():
+    def step(carry, row):
+        return ad.sin(carry) + row, (ad.concat([carry, row]), ad.stack([carry, row]), carry[::-1])
+
+    with ad.execution("xla"):
+        last, stacks = ad.scan(step, ad.zeros(0), np.zeros((3, 0)))
+        assert [x.numpy().shape for x in (last, *stacks)] == [(0,), (3, 0), (3, 2, 0), (3, 0)]
+
+
 def repeated(program, steps):
     def loss(inputs):
         total = 0.0

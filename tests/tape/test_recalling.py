@@ -38,3 +38,21 @@ def test_a_recalled_result_is_a_tensor_of_its_own():
         y = ad.roll(x, 0)
         y += 1
         assert (x.tolist(), y.tolist()) == ([1, 2], [2, 3])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda xp, x, k: xp.zeros(k),
+        lambda xp, x, k: xp.eye(3, k=k),
+        lambda xp, x, k: xp.trace(x, k),
+        lambda xp, x, k: xp.flip(x, k),
+        lambda xp, x, k: xp.ones((k, k)),
+        lambda xp, x, k: xp.roll(x, k, 0),
+    ],
+)
+def test_a_tensor_that_stands_for_an_integer_is_read_on_every_call(f):
+    x = np.arange(9.0).reshape(3, 3) ** 2
+    for k in (0, 1, 0, 1):
+        for given in (ad.asarray(k), ad.asarray(k) + 0):
+            np.testing.assert_array_equal(f(ad, ad.asarray(x), given), f(np, x, k), strict=True)
