@@ -8,16 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from backends.binding import NUMPY, XLA, Array, bind, conformed, fence, lowering
 from backends.numpy import QUIET
 from tape.graph import Graph
-from tape.ops.control import COND
-from tape.ops.indexing import SCATTER, SLICE, SLICE_UPDATE
-from tape.ops.products import MATMUL
+from tape.ops.indexing import SLICE, SLICE_UPDATE
 from tape.schema import ITEM, Signature
-from tape.tracing import CONSTANT
 
 # XLA's fusion copies cheap producers into each consumer, which is exponential on an unrolled loop:
 # a pendulum's gradient ran in 0.5 ms at 85 steps and 5 s at 100. Barriers bound what one fusion can span.
@@ -71,38 +67,6 @@ def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
 def _is_short(graph: Graph) -> bool:
     ops = [node[0] for node in graph.body]
     return len(ops) <= SAFE_NODES and all(op.nbytes <= SAFE_BYTES for op in ops if op.schema.kind == "elementwise")
-
-
-def suits_one_kernel(graph: Graph) -> bool:
-    """Whether a graph has a loop, and only small ops of the kinds that `in_one_kernel` takes."""
-    loops = False
-    for op in graph.signatures():
-        schema = op.schema
-        if any(type_.size == 0 for type_ in (*op.inputs, *op.outputs)):  # XLA would abort
-            return False
-        if op.graphs:
-            loops |= schema is not COND
-        elif schema is SCATTER or schema.user_defined or (schema.kernels and schema.kernels[XLA].host):
-            return False
-        elif schema.kind != "movement" and schema not in (ITEM, CONSTANT):
-            if schema.kind == "other" and schema is not MATMUL:
-                return False
-            if any(type_.nbytes > SAFE_BYTES for type_ in (*op.inputs, *op.outputs)):
-                return False
-    return loops
-
-
-def in_one_kernel(function: Callable[..., Sequence[Array]], *arguments: Array) -> list[Array]:
-    """Have XLA compile a function for a CPU into one native routine, as it does with the tiniest loops.
-
-    Otherwise it schedules each fusion by itself, on a pool of threads: a scalar simulation is ten times slower so.
-    A routine cannot hold a barrier, so a function that needs one is left as it is.
-    """
-    fences = lowering.fences
-    first, *others = jax.jit(function)(*arguments)
-    if lowering.fences == fences:
-        first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-    return [first, *others]
 
 
 def _lower_op(signature: Signature, operands: list[Array]) -> Any:

@@ -11,8 +11,9 @@ import numpy as np
 
 from backends.binding import Array, lowering
 from backends.devices import jax_device, put, runtime, sharding_of
-from backends.lowering import in_one_kernel, lower, pinned_settings, suits_one_kernel, with_flag
+from backends.lowering import lower, pinned_settings, with_flag
 from backends.packing import Packs
+from backends.routines import as_routine, suits_routine, witnessed
 from tape.graph import Graph
 from tape.listeners import picker
 from tape.schema import INPUT
@@ -71,8 +72,8 @@ class Executable:
         target, sharding = jax_device(device), sharding_of(device)
         shapes = [(types[i].shape, types[i].dtype, layouts[i] if layouts else sharding) for i in packs.arrays]
         shapes += [((len(indices),), dtype, sharding) for dtype, indices in packs.contents.items()]
-        whole = target.platform == "cpu" and not layouts and computed and suits_one_kernel(graph)
-        function = partial(in_one_kernel, program) if whole else program
+        self.witnessed = target.platform == "cpu" and not layouts and suits_routine(packs.graph)
+        function = partial(as_routine, partial(witnessed, program)) if self.witnessed else program
         lowering.fenced_loop = False
         with pinned_settings():
             specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for shape, dtype, layout in shapes]
@@ -100,6 +101,8 @@ class Executable:
             # The user's own JAX settings may forbid the call. Pinning them all costs too much to do first.
             with pinned_settings():
                 results = self.compiled(*arguments)
+        if self.witnessed:
+            del results[0]
         if self.checked and not np.asarray(results.pop()):
             return None
         runtime.latest = list(map(weakref.ref, results))

@@ -13,7 +13,7 @@ from numpy.linalg import LinAlgError
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from backends.binding import NUMPY, XLA, Array, Bound, binder, require
-from backends.lowering import in_one_kernel
+from backends.routines import as_routine
 from tape.ops.linalg import CHOLESKY, INV, LU, SOLVE, TRIANGULAR_SOLVE
 from tape.schema import Signature
 from tape.types import HALVES, HOST, float32
@@ -188,7 +188,7 @@ def solve_on_xla(xp: Any, signature: Signature) -> Bound:
 
     def factored(a: Array, b: Array, lu: Array, pivots: Array) -> Array:
         # The factors are those of the transpose. Turning the swaps into an order is a loop of tiny steps.
-        ordered = partial(in_one_kernel, _order) if signature.type.device == HOST else _order
+        ordered = partial(as_routine, _order) if signature.type.device == HOST else _order
         (order,), solve = ordered(pivots), partial(lax.linalg.triangular_solve, lu, left_side=True)
         if flipped:
             x = solve(solve(b.conj()[order], lower=True, unit_diagonal=True)).conj()

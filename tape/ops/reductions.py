@@ -11,7 +11,7 @@ from tape.ops.kinds import dividing, reduction
 from tape.ops.shapes import reshaped
 from tape.recalling import recall
 from tape.recorder import apply, as_tensor
-from tape.schema import Schema
+from tape.schema import Draw, Schema
 from tape.tensor import Tensor
 from tape.types import Axes, Shape, Type, as_axes, as_dtype, bool_, int64, type_of
 
@@ -101,7 +101,11 @@ def _position_reduction(name: str) -> Schema:
     def infer(x: Type, *, axes: tuple[int]) -> Type:
         return type_of(MAX.infer(x, axes=axes).shape, int64)
 
-    return Schema(name, infer, kind="reduction", arity=1, differentiable=False)
+    def sample(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
+        shape = draw.shape(min_rank=1, min_size=1)
+        return [draw.array(*shape)], {"axes": (draw.choice(range(len(shape))),)}
+
+    return Schema(name, infer, kind="reduction", arity=1, differentiable=False, sample=sample)
 
 
 ARG_MAX, ARG_MIN = _position_reduction("ArgMax"), _position_reduction("ArgMin")

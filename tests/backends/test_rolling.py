@@ -127,6 +127,13 @@ def test_a_loop_is_not_rolled_if_that_would_copy_its_weights_or_keep_what_a_chec
     assert sizes[-2:] == [(96, 96), (80, 80)]
 
 
+def test_a_loop_compiles_beside_an_input_that_xla_finds_it_does_not_need():
+    with ad.execution("xla"):
+        replaced = ad.asarray(np.array(1.0))
+        replaced[...] = ad.scan(lambda carry, _: (ad.sin(carry), None), ad.asarray(np.array(0.5)), length=2)[0]
+        np.testing.assert_allclose(replaced, np.sin(np.sin(0.5)))
+
+
 def test_a_loop_over_empty_arrays_compiles():
     def step(carry, row):
         return ad.sin(carry) + row, (ad.concat([carry, row]), ad.stack([carry, row]), carry[::-1])
