@@ -16,18 +16,7 @@ from tape.schema import Signature
 
 SMALL_BYTES = 1 << 15
 _LOOPS = {"Scan", "While"}
-_MOVEMENT = {
-    "BroadcastTo",
-    "Concat",
-    "Const",
-    "Gather",
-    "Item",
-    "Reshape",
-    "Slice",
-    "SliceUpdate",
-    "Stack",
-    "Transpose",
-}
+_MOVEMENT = {"BroadcastTo", "Concat", "Gather", "Reshape", "Slice", "SliceUpdate", "Stack", "Transpose"}
 
 
 def suits_routine(graph: Graph) -> bool:

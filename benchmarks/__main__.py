@@ -61,7 +61,7 @@ def show(groups, results, agreements, contenders):
 
 def main(arguments=None):
     parser = report.parser(
-        __doc__ + " By default, all but the group 'more'.", ["all", *GROUPS, *WORKLOADS], [*CONTENDERS]
+        __doc__ + " By default, all but the groups 'more' and 'hard'.", ["all", *GROUPS, *WORKLOADS], [*CONTENDERS]
     )
     parser.add_argument("--scale", type=int, default=1, help="multiplies each batch or problem size")
     for flag, name in EXTRAS.items():

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from benchmarks import libraries, more_workloads, workloads
+from benchmarks import hard_workloads, libraries, more_workloads, workloads
 from benchmarks.timing import Subject
 
-GROUPS = workloads.GROUPS | more_workloads.GROUPS
+GROUPS = workloads.GROUPS | more_workloads.GROUPS | hard_workloads.GROUPS
 WORKLOADS = {workload.__name__: workload for group in GROUPS.values() for workload in group}
 READS_VALUES = {workload.__name__ for workload in GROUPS["dynamic"] + more_workloads.READS_VALUES}
 
