@@ -12,7 +12,7 @@ from tape.types import HOST
 NUMPY_CALL = 0.75
 NUMPY_BYTE = 4e-5  # moving a byte through NumPy, beyond what a fused loop takes
 MAX_PASSES, CACHED_BYTES = 4, 1 << 13  # later passes, and an op's first bytes, are in the cache
-ACCELERATOR_BYTE = 1e-3  # the same where XLA has an accelerator, from which NumPy must also fetch the data
+ACCELERATOR_BYTE = 4e-3  # the same where XLA has an accelerator, from which NumPy must also fetch the data
 XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 15.0, 0.3, 100.0
 XLA_BYTE = 4e-5  # of an input or output, which goes to another core and is not written in place
 XLA_HAND_OFF, INLINE_ELEMENTS = 30.0, 1000  # XLA passes all but the smallest programs to another thread

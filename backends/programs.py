@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -24,6 +22,7 @@ from backends.rolling import rolled
 from backends.settings import settings, totals
 from backends.splitting import Runner, Stage, Staged, by_place, reaches_apart, stages
 from backends.xla import Executable
+from tape import collector
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import Failure
 from tape.graph import Graph, Node, needed
@@ -36,22 +35,10 @@ executables: Cache[Runner] = graph_cache()
 _NUMPY_DATA = {np.ndarray, float, int, bool, np.float32, np.float64, np.int64, np.bool_}
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many tuples and no cycles. Collecting as it goes would triple its time on a long graph."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Program:
     """The work of one cut, and its history."""
 
-    @_collector_paused()
+    @collector.paused()
     def __init__(self, nodes: tuple[Node, ...], held: bytes, runs: int = 0) -> None:
         self.nodes = nodes
         # Positions in the log: of the graph's inputs, and of its outputs.
@@ -127,7 +114,7 @@ class Program:
         keys = {(stage.graph, stage.device) for stage in self._for_xla()[1]}
         return sum(costs.compilation(key[0]) for key in keys if executables.get(key) is None)
 
-    @_collector_paused()
+    @collector.paused()
     def _tidy(self) -> None:
         """Optimise the graph and drop its dead inputs, which is not worth the time for one that never comes back."""
         if self.tidy:
@@ -162,7 +149,7 @@ class Program:
             except Exception:  # light ops may run again, and the plan knows how to spoil only what depends on this
                 pass
         if self.plan is None:
-            with _collector_paused():
+            with collector.paused():
                 self.plan = Plan(self.graph)
         if self.runs == costs.GENERATING_RUNS and all(node[0].light for node in self.graph.nodes):
             self.function = function_of(self.graph, dict(self.plan.numbers))

@@ -6,6 +6,8 @@ one, which takes 100 ms once JAX is loaded. That was two thirds of a gradient th
 
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 RARELY = 251  # young collections per middle one: few enough to outlast a log, and a number that users will not choose
 _GENERATIONAL = sys.version_info < (3, 14)
@@ -28,3 +30,15 @@ def resume() -> None:
         gc.set_threshold(young, _usual, old)
         if young and gc.isenabled() and 2 * gc.get_count()[1] >= _usual:
             gc.collect(1)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For planning, which makes many tuples and no cycles. Collecting as it goes would triple its time."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -27,7 +27,7 @@ _LIKE = {
 }  # fmt: skip
 _ORDER_IS_LAYOUT = {*_LIKE, np.copy, np.einsum, np.empty_like, np.full_like, np.ones_like, np.zeros_like}
 _HINTS = {"overwrite_input", "subok", "writeable", "kind"}  # these only allow NumPy something, or pick an algorithm
-_SYNONYMS = {"a_min": "min", "a_max": "max"}
+_SYNONYMS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
