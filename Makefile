@@ -6,6 +6,8 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRA ?= notebook
 BIN = $(VENV)/bin
+# Modules are compiled once, when first imported: most that are installed never are, and the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebook test lint bench ops clean
 
@@ -38,5 +40,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	@touch $@

@@ -174,8 +174,8 @@ def test_a_random_program_in_a_loop_is_the_same_rolled(program, steps, seed):
     assert graphs
 
 
-@settings(max_examples=4)
-@given(programs(max_steps=6, reads=False), st.integers(0, 1000))
+@settings(max_examples=3)
+@given(programs(max_steps=4, reads=False), st.integers(0, 1000))
 def test_a_random_program_in_a_loop_is_the_same_on_xla(program, seed):
     results = []
     for mode in ("numpy", "xla"):

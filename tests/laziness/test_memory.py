@@ -189,14 +189,16 @@ def test_a_loop_over_elements_does_not_copy_the_array_at_each_step(loop, pause):
     assert allocated_bytes(lambda: ad.grad(loop)(x, pause).block_until_ready(), at_least=SIZE) <= 12 * BYTES
 
 
-def test_a_long_gradient_promotes_nothing_to_the_oldest_generation_and_leaves_the_collector_as_it_was():
+def test_a_long_gradient_promotes_nothing_to_the_oldest_generation_and_leaves_the_collector_as_it_was(request):
     def chain(x):
         for _ in range(10_000):
             x = -x
         older.append(gc.get_count()[2])
         return x
 
-    older, thresholds = [], gc.get_threshold()
+    older, thresholds, ours = [], (700, 10, 10), gc.get_threshold()
+    request.addfinalizer(lambda: gc.set_threshold(*ours))
+    gc.set_threshold(*thresholds)
     gc.collect()
     assert ad.grad(chain)(1.0).item() == 1
     assert older == [0]
