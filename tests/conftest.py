@@ -4,13 +4,13 @@ import os
 # Two test processes on two cores gain nothing from BLAS threads, and devices are needed before JAX starts.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-gc.set_threshold(50_000)  # collecting over JAX's many objects would be a twentieth of the tests' time
-
 import hypothesis
 import pytest
 import scipy.special
 
 import autodiff as ad
+
+gc.set_threshold(50_000)  # collecting over JAX's many objects would be a twentieth of the tests' time
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
