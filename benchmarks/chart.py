@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.contenders import GROUPS
 
-ROW, LEFT, WIDTH, LOWEST, HIGHEST = 18, 200, 420, 0.5, 8
+ROW, LEFT, WIDTH, LOWEST, HIGHEST = 18, 200, 420, 0.125, 8
 GREY, FASTER, SLOWER = "#888", "#2a9d8f", "#e76f51"  # legible on light and dark pages
 
 
@@ -36,7 +36,7 @@ def chart(results):
             y += ROW
         y += 8 * bool(names)
     parts.append(f'<path d="M{place(1):.0f} 26V{y}" stroke="{GREY}"/>')
-    parts += [text(place(tick), y + 14, f"{tick:g}x", "middle") for tick in (0.5, 1, 2, 4, 8)]
+    parts += [text(place(tick), y + 14, f"{tick:g}x", "middle") for tick in (0.125, 0.25, 0.5, 1, 2, 4, 8)]
     size = f'width="{LEFT + WIDTH + 50}" height="{y + 22}"'
     style = f'font-family="sans-serif" font-size="12" fill="{GREY}"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>', *parts, "</svg>"])
