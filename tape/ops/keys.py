@@ -152,7 +152,7 @@ def select(shape: Shape, key: Any) -> Selection:
 
 
 def _nonzero(mask: Any, sizes: Shape) -> tuple[np.ndarray, ...]:
-    if mask.ndim and mask.shape != sizes:
+    if mask.ndim and any(length not in (size, 0) for length, size in zip(mask.shape, sizes, strict=True)):  # as NumPy
         raise IndexError(f"a boolean index of shape {mask.shape} does not match axes of sizes {sizes}")
     return np.nonzero(np.atleast_1d(mask._array() if isinstance(mask, Tensor) else mask))
 

@@ -126,3 +126,14 @@ def test_lists_ranges_and_tensors_are_keys_and_slice_bounds():
     ]  # fmt: skip
     for actual, expected in pairs:
         np.testing.assert_array_equal(actual.numpy(), expected, strict=True)
+
+
+@pytest.mark.parametrize("shape, mask_shape", [((3, 2), (0,)), ((3, 2), (3, 0)), ((3, 2), (0, 2)), ((0, 1), (0, 0))])
+def test_an_empty_axis_of_a_mask_matches_any_axis(backend, shape, mask_shape):
+    values, mask = np.ones(shape), np.zeros(mask_shape, bool)
+    for key in (mask, ad.asarray(mask)):
+        x = ad.asarray(values)
+        assert np.asarray(x[key]).shape == values[mask].shape
+        np.testing.assert_array_equal(ad.grad(lambda x, key=key: ad.sum(x[key]))(x), np.zeros(shape))
+        x[key] = 5.0
+        np.testing.assert_array_equal(x, values)
