@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.trees import Structure, flatten, flatten_any, tree_map
+from autodiff.nesting import Structure, flatten_any
+from autodiff.trees import flatten, is_array, tree_map
 from tape import ops
 from tape.graph import Builder, Graph
 from tape.log import thread
 from tape.ops import control
+from tape.ops.aliasing import as_array
 from tape.recorder import apply, as_tensor, scalar
 from tape.schema import input_node
 from tape.sizes import as_size
@@ -28,11 +30,12 @@ class _Bodies(NamedTuple):
     graphs: list[Graph]
     state: list[Tensor]  # tensors from outside that a body updates, such as Variables
     fixed: list[Tensor]
+    stores: list[Callable[[Tensor], None]]  # for each tensor of the state
 
     def store(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
         """Give the state its new values, and return the other results."""
-        for handle, value in zip(self.state, results, strict=False):
-            handle._rebind(value)
+        for store, value in zip(self.stores, results, strict=False):
+            store(value)
         return results[len(self.state) :]
 
 
@@ -50,7 +53,8 @@ def _joined(traces: Sequence[Traced], types: Sequence[Type]) -> _Bodies:
         own = len(results) - len(assigned)
         updates = dict(zip([x._value for x in assigned], results[own:], strict=True))
         graphs.append(builder.graph([*[updates.get(value, places[value]) for value in state], *results[:own]]))
-    return _Bodies(graphs, list(state.values()), list(fixed.values()))
+    stores = {x._value: store for each in traces for x, store in zip(each.assigned, each.stores, strict=True)}
+    return _Bodies(graphs, list(state.values()), list(fixed.values()), list(stores.values()))
 
 
 def _check_alike(what: str, first: tuple[Structure, Sequence[Type]], second: tuple[Structure, Sequence[Type]]) -> None:
@@ -67,15 +71,16 @@ def _trace_loop(
     A Python number in `init` takes the dtype that a step gives it, and a carry on the host goes to a step's device.
     """
     carries, structure = flatten(init, "the initial carry")
-    pairs = zip(carries, flatten_any(init)[0], strict=True)
+    given = flatten_any(init)[0]
+    pairs = zip(carries, given, strict=True)
     types = [type_of((), x.dtype, x.device, weak=True) if type(leaf) in PYTHON_SCALARS else x.type for x, leaf in pairs]
     returned: list[Any] = []
 
     def flat(*arguments: Tensor) -> list[Tensor]:
-        carry, extra = step(structure.unflatten(arguments[: len(types)]), *arguments[len(types) :])
-        results, nesting = flatten(carry, "the carry")
+        carry, extra = step(structure.unflatten(_passed(arguments[: len(types)], given)), *arguments[len(types) :])
+        results, nesting = flatten(carry, "the carry", structure)
         if nesting == structure:  # a Python number that a step returns fits the carry
-            triples = zip(results, flatten_any(carry)[0], types, strict=True)
+            triples = zip(results, flatten_any(carry, like=structure)[0], types, strict=True)
             results = [
                 _fitted(x, type_) if x.type.weak or type(leaf) in PYTHON_SCALARS else x for x, leaf, type_ in triples
             ]
@@ -98,6 +103,18 @@ def _trace_loop(
             [ops.move(ops.cast(x, t.dtype), t.device) for x, t in zip(carries, types, strict=True)],
             structure,
         )
+
+
+def _passed(placeholders: Sequence[Tensor], leaves: Sequence[Any]) -> list[Tensor]:
+    return [as_array(x) if is_array(leaf) else x for x, leaf in zip(placeholders, leaves, strict=True)]
+
+
+def _in_order(tree: Any, like: Any) -> Any:
+    """`tree` with its dicts in the order of those in `like`."""
+    if isinstance(tree, Tensor):
+        return tree
+    leaves, structure = flatten_any(tree, like=flatten_any(like)[1])
+    return structure.unflatten(leaves)
 
 
 def _fitted(number: Tensor, type_: Type) -> Tensor:
@@ -126,9 +143,9 @@ def scan(
         result = body(carry, x_structure.unflatten(slices))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("scan's body must return a pair (carry, y). With nothing to stack, return (carry, None).")
-        ys, nesting = flatten(result[1], "y")
+        ys, nesting = flatten(result[1], "y", *y_structure)
         y_structure[:] = [nesting]
-        return result[0], [ops.cast(y, y.dtype) for y in ys]
+        return _in_order(result[0], carry), [ops.cast(y, y.dtype) for y in ys]
 
     if thread.log.is_inspected() and lengths[0]:
         carry, rows = _own(init), {}
@@ -154,7 +171,7 @@ def _predicate(value: Any, name: str) -> Tensor:
 
 def _own(carry: Any) -> Any:
     """A carry that a Python loop may update. Python numbers stay as they are, to take their dtype from the body."""
-    return tree_map(lambda x: x if type(x) in PYTHON_SCALARS else ops.array(x), carry)
+    return tree_map(lambda x: x if type(x) in PYTHON_SCALARS else _passed([ops.array(x)], [x])[0], carry)
 
 
 def _copies(tree: Any, what: str) -> Any:
@@ -175,9 +192,9 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
 
     def traced(branch: Callable[..., Any]) -> Traced:
         def flat(*arguments: Tensor) -> list[Tensor]:
-            result = branch(*structure.unflatten(arguments))
-            results, nesting = flatten(result, "the branch's result")
-            pairs = zip(results, flatten_any(result)[0], strict=True)
+            result = branch(*structure.unflatten(_passed(arguments, flatten_any(operands)[0])))
+            results, nesting = flatten(result, "the branch's result", returned[0][0] if returned else None)
+            pairs = zip(results, flatten_any(result, like=nesting)[0], strict=True)
             returned.append(
                 (nesting, [type_of((), x.dtype, weak=True) if type(v) in PYTHON_SCALARS else x.type for x, v in pairs])
             )
@@ -210,25 +227,34 @@ def _with_dtypes(graph: Graph, dtypes: Sequence[np.dtype | None]) -> Graph:
 
 
 def while_loop(
-    keep_going: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None
+    keep_going: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    init: Any,
+    max_steps: int | None = None,
+    *,
+    truncate: bool = False,
 ) -> Any:
-    """Repeat `carry = body(carry)` while `keep_going(carry)` holds, at most `max_steps` times.
+    """Repeat `carry = body(carry)` while `keep_going(carry)` holds.
 
+    If it still holds after `max_steps` steps, that is a ValueError, or with `truncate` the end of the loop.
     Inside `jit`, `vmap` or another trace, reverse mode needs `max_steps`.
     """
     if max_steps is not None and operator.index(max_steps) < 0:
         raise ValueError(f"max_steps cannot be negative, and is {max_steps}")
+    unfinished = f"while_loop's condition still holds after max_steps={max_steps}. Raise that, or pass truncate=True"
     if not thread.log.tracing:
         carry = _own(init)
-        for _ in count() if max_steps is None else range(max_steps):
-            if not _predicate(keep_going(carry), "while_loop"):
+        for steps in count():
+            if (truncate and steps == max_steps) or not _predicate(keep_going(carry), "while_loop"):
                 break
-            carry = body(carry)
+            if steps == max_steps:
+                raise ValueError(unfinished)
+            carry = _in_order(body(carry), carry)
         return _copies(carry, "the carry")
 
     # The test's result is one more carry, so that a test that draws random numbers runs once per step.
     def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry = body(state[1])
+        carry = _in_order(body(state[1]), state[1])
         return _predicate(keep_going(carry), "while_loop"), carry
 
     going = _predicate(keep_going(_own(init)), "while_loop")
@@ -244,6 +270,8 @@ def while_loop(
             lambda *xs: apply(control.COND, xs[test], *xs, if_true=graph, if_false=idle), graph.input_types
         )
         results = control.scan(guarded, first, [], bodies.fixed, max_steps)
+        if not truncate:
+            results = [ops.checked(x, ~results[test], unfinished) for x in results]
     return structure.unflatten(bodies.store(results))[1]
 
 

@@ -4,18 +4,23 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from autodiff.trees import flatten, flatten_any
+from autodiff.nesting import flatten_any
+from autodiff.trees import flatten, is_array
 from gradients.contract import checked, rule_line, takes_one
 from gradients.derivative import fit
+from gradients.flags import spread
 from gradients.marking import followed_now, is_watched, with_gradient
+from gradients.past import Past
 from gradients.transcript import transcribe
 from tape import ops
 from tape.errors import GradientError
 from tape.log import Moment
+from tape.ops.aliasing import as_array
 from tape.tensor import Tensor
 from tape.types import broadcast_shapes
 from tape.variable import Variable
@@ -36,13 +41,14 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if kwargs:
             args = (*args, *_required_by_name(f, len(args), kwargs))
-        leaves, structure = flatten_any(args)
+        owner = args[0] if args and getattr(type(args[0]), name, None) is wrapper else wrapper
+        leaves, structure = flatten_any(args, lambda x: x is owner)  # a method's `self` is closed over
         places = [index for index, x in enumerate(leaves) if isinstance(x, Tensor | np.ndarray | np.generic)]
         start = Moment()
         returned: list[Any] = []
 
         def arguments(tensors: Sequence[Tensor]) -> Any:
-            given = dict(zip(places, tensors, strict=False))
+            given = {i: as_array(x) if is_array(leaves[i]) else x for i, x in zip(places, tensors, strict=False)}
             return structure.unflatten([given.get(index, x) for index, x in enumerate(leaves)])
 
         def flat(*tensors: Tensor) -> list[Tensor]:
@@ -63,6 +69,11 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
         escapes: list[bool] = []
         results, graph, used = transcribe(flat, inputs, followed_now(), on_escape=lambda: escapes.append(True))
         nesting, rule = returned
+        if results and any(x.type.inexact for x in inputs) and not any(x.type.inexact for x in results):
+            raise GradientError(
+                f"{name} has @ad.custom_gradient but returns {results[0].type}, which cannot carry a gradient, so its "
+                "gradient function would never run. Return floats, as in ad.astype(x > 0, x.dtype)."
+            )
         closed = [i for i, x in enumerate(used) if i >= len(inputs) and start.found(x._value.id) and x.type.inexact]
         variables = None
         if _takes_variables(rule):  # they become sources, right after the arguments
@@ -72,7 +83,7 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
         count = len(inputs) + len(variables or ())
         sources, others = used[:count], used[count:]
         backward = _UserBackward(name, rule, nesting, structure, places, sources, results, variables)
-        backward.again = again
+        backward.again, backward.past = again, Past(name, [used[i]._value for i in range(len(inputs), len(used))])
         body, inputs = (graph, others) if len(closed) > len(variables or ()) else (None, [])
         marked = with_gradient(name, results, sources, backward, body, inputs, blind=bool(escapes))
         return nesting.unflatten(marked)
@@ -100,6 +111,7 @@ class _UserBackward:
     """The function that a `custom_gradient` returned, over flat lists and with its results checked."""
 
     again: Callable[..., list[Tensor]]  # the same call on other tensors, with which the checker isolates a rule
+    past: Past
 
     def __init__(
         self,
@@ -120,7 +132,8 @@ class _UserBackward:
         cotangent = self.nesting.unflatten([Tensor(grad._value) for grad in grads])
         named = {} if self.variables is None else {"variables": self.variables}
         rule = functools.partial(self.rule, **named)
-        returned = rule(*cotangent) if isinstance(cotangent, tuple | list) and not takes_one(rule) else rule(cotangent)
+        several = isinstance(cotangent, tuple | list) and not takes_one(rule)
+        returned = self.past.call(rule, cotangent if several else [cotangent])
         extra: Sequence[Any] = []
         if self.variables is not None:
             is_pair = isinstance(returned, tuple | list) and len(returned) == 2
@@ -145,10 +158,16 @@ class _UserBackward:
 
     def _per_tensor(self, returned: Any) -> list[Any]:
         """One entry per array argument. Arguments that are not arrays, such as `self`, may be skipped."""
-        arguments = self.structure.children()
+        arguments = self.structure.children
         listed = list(returned) if isinstance(returned, tuple | list) else [returned]
-        one_container = len(arguments) == 1 and arguments[0].num_nodes > 1
-        for entries in [[returned], listed] if one_container else [listed]:
+        one_container = len(arguments) == 1 and bool(arguments[0].children)
+        ends = list(accumulate(argument.num_leaves for argument in arguments))
+        has_arrays = [
+            any(end - a.num_leaves <= i < end for i in self.places) for a, end in zip(arguments, ends, strict=True)
+        ]
+        skipping = [spread(listed, has_arrays)] if len(listed) == sum(has_arrays) else []
+        lone = [spread([returned], has_arrays)] if sum(has_arrays) == 1 else []
+        for entries in [[returned], listed] if one_container else [listed, *lone, *skipping]:
             with suppress(ValueError, TypeError):
                 leaves: list[Any] = []
                 for argument, entry in zip(arguments, entries, strict=True):

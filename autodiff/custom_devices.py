@@ -5,7 +5,7 @@ from typing import Any
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.graph import Graph
 from autodiff.graphs.rewriting import portable, tidied
-from autodiff.trees import flatten_any
+from autodiff.nesting import flatten_any
 from backends.custom import Custom
 from backends.devices import customs, put
 from backends.settings import MODES

@@ -43,7 +43,6 @@ from tape.ops import (
     greater,
     greater_equal,
     hypot,
-    imag,
     isfinite,
     isinf,
     isnan,
@@ -67,7 +66,6 @@ from tape.ops import (
     not_equal,
     positive,
     pow,
-    real,
     reciprocal,
     remainder,
     sign,
@@ -83,6 +81,7 @@ from tape.ops import (
 )  # fmt: skip
 from tape.ops.arithmetic import promoted
 from tape.ops.kinds import dividing, floating
+from tape.ops.views import imag, real
 from tape.recorder import as_tensor
 from tape.tensor import Tensor
 from tape.types import float64, promote
@@ -213,7 +212,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
             result = ops.where(where, ops.asarray(default if fill is None else fill, x.dtype), result)
     else:
         result = ops.copy(x)
-    if copy:
+    if copy or x._is_scalar():
         return result
     write(x, ..., result)
     return x

@@ -1,18 +1,24 @@
 """`GradientTape`: the tape as users see it, with nested sources and explained failures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, Literal
 
+import numpy as np
+
 from autodiff.graphs import Graph, tapes
-from autodiff.trees import flatten, flatten_any, flatten_like, nest, settled
+from autodiff.nesting import Structure, flatten_any
+from autodiff.trees import flatten, flatten_like, is_setting, nest, settled
 from autodiff.vectorising import checked_chunk_size
 from gradients.jacobians import reverse_blocks
 from gradients.watching import WatchingTape
+from tape import ops
 from tape.calling import distinct
 from tape.errors import GradientError
-from tape.listening import paused
+from tape.listening import Exit, paused
 from tape.log import thread
+from tape.ops.aliasing import like, written_base
 from tape.tensor import Tensor
 from tape.variable import Variable
 
@@ -34,18 +40,17 @@ class GradientTape:
         self._spent = False
 
     def __enter__(self) -> "GradientTape":
-        if self._tape in thread.log.listeners:
+        if self._tape.recording:
             raise GradientError("this tape is already recording. To nest tapes, make a second one.")
         self._check_unspent()
         self._tape.__enter__()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._tape.__exit__()
+    __exit__ = Exit(attrgetter("_tape"))
 
     def watch(self, tensors: Any) -> None:
         """Follow these tensors from now on."""
-        for x in _tensors(tensors, "watched")[0]:
+        for x in _sources(tensors, "watched")[0]:
             self._tape.watch(x)
 
     def watched_variables(self) -> tuple[Variable, ...]:
@@ -76,7 +81,8 @@ class GradientTape:
                 raises GradientError with the cause, and "zero" gives zeros.
         """
         targets, target_structure = _targets(target)
-        leaves, structure = _tensors(sources, "a source")
+        given, structure = _sources(sources, "a source")
+        leaves, takes = self._resolved(given)
         self._check(targets, leaves, unconnected)
         cotangents: Sequence[Tensor | None] | None = None
         if output_gradients is not None:
@@ -86,7 +92,7 @@ class GradientTape:
         elif any(x._value.type.kind == "c" for x in targets):
             raise GradientError("the target is complex. Take ad.real or ad.abs of it, or pass output_gradients.")
         self._spent = not self.persistent
-        return structure.unflatten(settled(self._tape.gradient(targets, leaves, cotangents, self._spent)))
+        return structure.unflatten(settled(takes(self._tape.gradient(targets, leaves, cotangents, self._spent))))
 
     def jacobian(
         self, target: Any, sources: Any, unconnected: Unconnected = "explain", chunk_size: int | None = None
@@ -96,15 +102,16 @@ class GradientTape:
         Blocks are nested as the targets, then as the sources. `chunk_size` bounds how many rows are computed at once.
         """
         targets, target_structure = _targets(target)
-        leaves, structure = _tensors(sources, "a source")
+        given, structure = _sources(sources, "a source")
+        leaves, takes = self._resolved(given)
         self._check(targets, leaves, unconnected)
         if any(x.type.kind == "c" for x in targets):
             raise GradientError("the target is complex. Take the Jacobians of its real and imaginary parts.")
         tape = self._tape
         if not self.persistent:
-            tape.__exit__()
+            tape.close()
         blocks = reverse_blocks(
-            lambda *units: tape.gradient(targets, leaves, units, release=False),
+            lambda *units: takes(tape.gradient(targets, leaves, units, release=False)),
             [x.type for x in targets],
             checked_chunk_size(chunk_size),
         )
@@ -112,6 +119,28 @@ class GradientTape:
             self._spent = True
             tape.release()
         return nest(settled(distinct(blocks)), target_structure, structure)
+
+    def _resolved(self, sources: list[Tensor]) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Sequence[Tensor]]]:
+        """The tensors to differentiate by, and the function from their gradients to those of the sources.
+
+        A view that has been written stands for part of its base, and an integer array beside floats gets zeros.
+        """
+        if all([x._value.type.ndim and x._value.type.inexact and (x._is_state or not x._origin) for x in sources]):  # noqa: C419
+            return sources, _same
+        beside_floats = any(x.type.inexact for x in sources)
+        pairs: list[Any] = []
+        for x in sources:
+            base = None if x._identity() in self._tape.sources else written_base(x)
+            pairs.append(None if beside_floats and not x.type.inexact else base or (x, _same))
+
+        def takes(gradients: Sequence[Tensor]) -> list[Tensor]:
+            rest = iter(gradients)
+            results = [
+                ops.zeros_like(x) if p is None else p[1](next(rest)) for x, p in zip(sources, pairs, strict=True)
+            ]
+            return list(map(like, sources, results))
+
+        return [pair[0] for pair in pairs if pair is not None], takes
 
     def _check_unspent(self) -> None:
         if self._spent:
@@ -124,14 +153,14 @@ class GradientTape:
             raise ValueError(f'unconnected must be "explain" or "zero", not {unconnected!r}')
         tape = self._tape
         tape.log.sync()
-        too_late = tape.used_before_watching() if tape.late else ()
+        tape.check_activations(targets, sources)
         for index, x in enumerate(sources):
             if not x._value.type.inexact:
                 raise GradientError(
                     f"source {index} ({x.type}) is {'a boolean' if x.type.kind == 'b' else 'an integer'} tensor, "
                     "which has no gradient. Make it a float, with ad.asarray(x, dtype=ad.float64)."
                 )
-            if unconnected == "explain" and (tape.source_name(x) is None or x._identity() in too_late):
+            if unconnected == "explain" and (tape.source_name(x) is None or x._identity() in tape.too_late):
                 raise GradientError(f"the tape did not follow source {index} ({_described(x)}): {self._why_not(x)}")
         for index, x in enumerate(targets):
             if unconnected == "explain" and tape.name_of(x._value) is None:
@@ -161,7 +190,7 @@ def _described(x: Tensor) -> str:
 
 def _entries(tree: Any, structure: Any, count: int) -> list[Any]:
     try:
-        return structure.flatten_up_to(tree)
+        return structure.flatten_up_to(tree, loosely=True)
     except (ValueError, TypeError):
         return [True] * count
 
@@ -173,12 +202,23 @@ def _targets(tree: Any) -> tuple[list[Tensor], Any]:
     return leaves, structure
 
 
-def _tensors(tree: Any, role: str) -> tuple[list[Tensor], Any]:
+def _same(x: Any) -> Any:
+    return x
+
+
+def _sources(tree: Any, role: str) -> tuple[list[Tensor], Structure]:
+    """The Tensors in a container. Strings, integers and other settings beside them are part of the structure."""
     leaves, structure = flatten_any(tree)
-    for leaf in leaves:
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    if len(tensors) == len(leaves):
+        return tensors, structure
+    settings = {}
+    for index, leaf in enumerate(leaves):
         if not isinstance(leaf, Tensor):
-            raise GradientError(
-                f"only a Tensor can be {role}, and this is a {type(leaf).__name__}. "
-                "Convert it with x = ad.asarray(x) and compute with that."
-            )
-    return leaves, structure
+            if not tensors or not is_setting(leaf):
+                raise GradientError(
+                    f"only a Tensor can be {role}, and this is a {type(leaf).__name__}. "
+                    "Convert it with x = ad.asarray(x) and compute with that."
+                )
+            settings[index] = np.zeros_like(leaf) if isinstance(leaf, np.ndarray) else leaf
+    return tensors, structure.holding(settings)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from autodiff.calls import Argnums, FlatCall, wraps
-from autodiff.trees import Structure, flatten_like, nest, settled
+from autodiff.trees import flatten_like, nest, settled
 from autodiff.vectorising import checked_chunk_size
 from gradients import jacobians
 from gradients.forward import push_forward
@@ -39,10 +39,6 @@ def transcribed(call: FlatCall) -> Transcribed:
     return run
 
 
-def argument_structure(call: FlatCall) -> Structure:
-    return call.structure.children()[0] if call.single else call.structure
-
-
 def _jacobian(call: FlatCall, mode: Mode, chunk_size: int | None, keep_value: bool) -> tuple[Any, Any]:
     results, graph, arguments = transcribed(call)
     try:
@@ -59,7 +55,7 @@ def _jacobian(call: FlatCall, mode: Mode, chunk_size: int | None, keep_value: bo
             raise error from None
     value = call.result.unflatten(distinct(results)) if keep_value else None
     del results, arguments
-    return value, nest(settled(blocks), call.result, argument_structure(call))
+    return value, nest(settled(blocks), call.result, call.structure)
 
 
 def _check_options(mode: str, chunk_size: int | None) -> None:
@@ -119,7 +115,7 @@ def hessian(
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         call = FlatCall(f, args, kwargs, argnums, has_aux)
         blocks = staged(jacobians.hessian, *transcribed(call)[1:], len(call.leaves), chunk_size)
-        return call.with_aux(nest(settled(blocks), call.result, argument_structure(call), argument_structure(call)))
+        return call.with_aux(nest(settled(blocks), call.result, call.structure, call.structure))
 
     return wraps(f, "hessian", evaluate, argnums)
 
@@ -129,11 +125,11 @@ def hvp(f: Callable[..., Any]) -> Callable[..., Any]:
 
     def evaluate(x: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
         call = FlatCall(f, (x, *args), kwargs, 0, False)
-        vector = flatten_like(v, argument_structure(call), call.leaves, "the vector")
+        vector = flatten_like(v, call.structure, call.leaves, "the vector")
         graph, arguments = transcribed(call)[1:]
         blocks = staged(jacobians.hessian_product, graph, [*arguments, *vector], len(vector))
         del arguments
-        return nest(settled(blocks), call.result, argument_structure(call))
+        return nest(settled(blocks), call.result, call.structure)
 
     wrapper = wraps(f, "hvp", evaluate)
     wrapper.__signature__ = inspect.signature(evaluate, follow_wrapped=False)  # type: ignore[attr-defined]

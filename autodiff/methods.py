@@ -1,13 +1,16 @@
 """NumPy's array methods on Tensors, and the protocols through which other libraries take them."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import autodiff
 from autodiff import arrays, dispatch
+from autodiff.arrays import shapes
 from autodiff.arrays.dlpack import dlpack, dlpack_device
 from autodiff.arrays.writing import write
 from tape import ops, tensor
+from tape.ops.aliasing import like
 from tape.tensor import Tensor
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", arrays.__array_api_version__)
@@ -25,7 +28,7 @@ def reshape(self: Tensor, *shape: Any, order: str = "C") -> Tensor:
 def transpose(self: Tensor, *axes: Any) -> Tensor:
     """The tensor with its axes in the given order; by default, reversed."""
     order = _one_or_many(axes) if axes else None
-    return ops.permute_dims(self, order if order is None or hasattr(order, "__len__") else axes)
+    return arrays.permute_dims(self, order if order is None or hasattr(order, "__len__") else axes)
 
 
 def compress(self: Tensor, condition: Any, axis: int | None = None) -> Tensor:
@@ -34,8 +37,24 @@ def compress(self: Tensor, condition: Any, axis: int | None = None) -> Tensor:
 
 
 def copy(self: Tensor, order: str = "C") -> Tensor:
-    """A new tensor with the same values. Gradients flow through it. Tensors have no memory layout to order."""
-    return ops.copy(self)
+    """A new tensor with the same values. Gradients flow through it. It shares no memory with this one."""
+    return shapes.row_major_copy(self) if order == "C" else like(self, ops.copy(self))
+
+
+def astype(self: Tensor, dtype: Any, *, copy: bool = True, device: str | None = None) -> Tensor:
+    """The tensor in another dtype."""
+    return like(self, ops.astype(self, dtype, copy=copy, device=device))
+
+
+def conj(self: Tensor) -> Tensor:
+    """The complex conjugate; for real numbers, a view."""
+    return ops.conj(self) if self.type.kind == "c" else arrays.real(self)
+
+
+def _set_part(part: Any, self: Tensor, values: Any) -> None:
+    if part is arrays.imag and self.type.kind != "c":
+        raise TypeError(f"a {self.type} tensor has no imaginary part to set")
+    write(part(self), ..., values)
 
 
 def fill(self: Tensor, value: Any) -> None:
@@ -55,7 +74,7 @@ def partition(self: Tensor, kth: Any, axis: int = -1) -> None:
 
 def to_device(self: Tensor, device: str, /, *, stream: None = None) -> Tensor:
     """A copy on a device, such as "gpu:0". Gradients flow back through it."""
-    return ops.array(self, device=device)
+    return like(self, ops.array(self, device=device))
 
 
 def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> ModuleType:
@@ -66,17 +85,18 @@ def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> M
 
 
 _SAME_AS_FUNCTION = (
-    "all", "any", "argmax", "argmin", "argpartition", "argsort", "astype", "choose", "clip", "conj", "conjugate",
+    "all", "any", "argmax", "argmin", "argpartition", "argsort", "choose", "clip",
     "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "put", "ravel", "repeat", "round",
     "searchsorted", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 )  # fmt: skip
-_OWN = (reshape, transpose, compress, copy, fill, sort, partition, to_device, __array_namespace__)
+_OWN = (reshape, transpose, compress, copy, astype, conj, fill, sort, partition, to_device, __array_namespace__)
 _ATTRIBUTES: dict[str, Any] = {
     **{name: getattr(arrays, name) for name in _SAME_AS_FUNCTION},
     **{method.__name__: method for method in _OWN},
-    "flatten": arrays.ravel,
-    "real": property(ops.real),
-    "imag": property(ops.imag),
+    "conjugate": conj,
+    "flatten": shapes.flatten,
+    "real": property(arrays.real, partial(_set_part, arrays.real)),
+    "imag": property(arrays.imag, partial(_set_part, arrays.imag)),
     "itemsize": property(lambda self: self.dtype.itemsize, doc="The bytes in one element."),
     "nbytes": property(lambda self: self.type.nbytes, doc="The bytes in all elements."),
     "__contains__": lambda self, value: bool(ops.any(self == value)),
@@ -86,6 +106,7 @@ _ATTRIBUTES: dict[str, Any] = {
     "__array_function__": dispatch.array_function,
     "__array_ufunc__": dispatch.array_ufunc,
     "__array_priority__": 100,  # for libraries that decide by it whose operator runs
+    "__pandas_priority__": 5000,
 }
 for _name, _attribute in _ATTRIBUTES.items():
     setattr(Tensor, _name, _attribute)

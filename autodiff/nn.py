@@ -122,11 +122,11 @@ def dropout(x: Any, rate: Any, rng: Generator) -> Tensor:
     if not isinstance(rng, Generator):
         raise TypeError(f"dropout needs a generator from ad.random.default_rng(seed), not {type(rng).__name__}")
     x = as_tensor(x)
-    check(rate, lambda rate: (rate >= 0) & (rate <= 1), "a dropout rate must be from 0 to 1")
+    checked = check(rate, lambda rate: (rate >= 0) & (rate <= 1), "a dropout rate must be from 0 to 1")
     kept = rng.random(x.shape, float32) >= rate
     share = 1 - rate + (rate == 1)  # at a rate of 1, nothing is left to divide
     result = ops.where(kept, x, 0) / share
-    return ops.cast(result, x.dtype) if x.type.inexact else result
+    return checked(ops.cast(result, x.dtype) if x.type.inexact else result)
 
 
 def fake_quant(x: Any, scale: Any, zero_point: Any, low: Any = -128, high: Any = 127) -> Tensor:
@@ -136,8 +136,8 @@ def fake_quant(x: Any, scale: Any, zero_point: Any, low: Any = -128, high: Any =
     where it was, and `scale` everywhere.
     """
     x = _floats(x)
-    check(scale, lambda scale: scale > 0, "a quantisation scale must be positive")
-    check(high - low, lambda width: width >= 0, "high - low cannot be negative")
+    positive = check(scale, lambda scale: scale > 0, "a quantisation scale must be positive")
+    ordered = check(high - low, lambda width: width >= 0, "high - low cannot be negative")
     wide = ops.cast(x, float32) if x.dtype in HALVES else x
     scale, zero_point = (ops.cast(ops.asarray(v), wide.dtype) for v in (scale, zero_point))
     steps = wide / scale
@@ -148,4 +148,4 @@ def fake_quant(x: Any, scale: Any, zero_point: Any, low: Any = -128, high: Any =
     # Zero, with the gradient that the rounding lost. Written in `x`, it cannot overflow or cancel.
     inside, slope = ops.where(clipped, 0, wide), ops.stop_gradient(ops.where(clipped, 0, steps))
     through = (inside - ops.stop_gradient(inside)) - slope * (scale - ops.stop_gradient(scale))
-    return ops.cast(result + through, x.dtype)
+    return ordered(positive(ops.cast(result + through, x.dtype)))

@@ -2,22 +2,24 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
+from autodiff.nesting import SEQUENCE, Structure, flatten_any
 from autodiff.parameters import check
-from autodiff.trees import flatten_any
+from autodiff.trees import is_setting
 from backends.cancellation import uncancellable
 from tape import ops
 from tape.calling import call
-from tape.listening import paused
 from tape.log import thread
 from tape.recorder import as_tensor
 from tape.tensor import Tensor
 from tape.tracing import graph_of
-from tape.types import HALVES, float32, float64, real_dtype
+from tape.types import HALVES, HOST, float32, float64, real_dtype
+from tape.values import Value
 from tape.variable import Variable
 
 __all__ = ["SGD", "Adam", "Optimizer"]
@@ -44,6 +46,31 @@ def _groups(variables: Sequence[Variable]) -> list[slice]:
     return list(map(slice, starts, [*starts[1:], len(variables)]))
 
 
+def _trained(variables: Any) -> tuple[list[Variable], Structure]:
+    """The Variables in a container. Strings, integers and other settings beside them are part of the structure."""
+    leaves, structure = flatten_any(variables)
+    trained = list(filter(_is_trained, leaves))
+    for index, x in enumerate(leaves):
+        if not _is_trained(x) and not (trained and is_setting(x)):
+            what = f"{x.type} {type(x).__name__}" if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"an optimiser updates ad.Variables that hold floats, but entry {index} is a {what}")
+    if not trained:
+        raise ValueError("an optimiser needs at least one Variable")
+    settings = {index: x for index, x in enumerate(leaves) if is_setting(x)}
+    return trained, structure.holding(settings) if settings else structure
+
+
+def _holders(state: dict[str, Any]) -> list[int]:
+    """The reference counts of an optimiser's Variables, and of the containers around them."""
+    containers: list[Any] = []
+    flatten_any(state["_variables"], containers.append)
+    return [getrefcount(x) for x in (*containers, *state["_leaves"]) if any(map(_is_trained, flatten_any(x)[0]))]
+
+
+def _is_trained(leaf: Any) -> bool:
+    return isinstance(leaf, Variable) and leaf.type.inexact
+
+
 class Optimizer:
     """What optimisers share. All that changes is in Variables, so `ad.jit` sees it and nothing recompiles.
 
@@ -53,15 +80,12 @@ class Optimizer:
         slots: for each of those Variables in turn, a list of the Variables that hold its running averages.
     """
 
+    _rate: tuple[Tensor, Value] | None = None  # the Tensor that the rate was set to, while the setting has that Value
+    _unclaimed = False  # it was unpickled, and nothing has yet shown that a model uses its Variables
+
     def __init__(self, variables: Any, learning_rate: Any, *settings: Any) -> None:
-        self.variables = list(variables) if hasattr(variables, "__next__") else variables
-        self._leaves, self._structure = flatten_any(self.variables)
-        if not self._leaves:
-            raise ValueError("an optimiser needs at least one Variable")
-        for index, x in enumerate(self._leaves):
-            if not isinstance(x, Variable) or not x.type.inexact:
-                what = f"{x.type} {type(x).__name__}" if isinstance(x, Tensor) else type(x).__name__
-                raise TypeError(f"an optimiser updates ad.Variables that hold floats, but entry {index} is a {what}")
+        self._variables = list(variables) if isinstance(variables, Iterator) else variables
+        self._leaves, self._structure = _trained(self._variables)
         if len(set(map(id, self._leaves))) < len(self._leaves):
             raise ValueError("a Variable is listed twice, and would be updated twice. List shared weights once.")
         self.steps = _state(0, np.int64)
@@ -69,7 +93,7 @@ class Optimizer:
             [_state(np.zeros(x.shape, dtype), dtype, x.device) for dtype in self._slot_dtypes(_wide(x.dtype))]
             for x in self._leaves
         ]
-        self._settings = [_state(value, float64) for value in (0.0, *settings)]
+        self._settings = [_state(0.0, float64).assign(value) for value in (0.0, *settings)]
         self.learning_rate = learning_rate
         if isinstance(learning_rate, Variable) and learning_rate.type.kind == "f":
             self._settings[0] = learning_rate  # so that assigning to it sets the rate
@@ -79,58 +103,103 @@ class Optimizer:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("momentum", "beta1", "beta2", "eps"):
             raise AttributeError(f"{name} is fixed when the optimiser is made. Only learning_rate can be set.")
+        if name[0] != "_" and name != "learning_rate" and "_graphs" in vars(self) and type(self) in _BUILT_IN:
+            raise AttributeError(f"setting {name} would have no effect. Only learning_rate can be set.")
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_graphs": {}}
+        state = {name: item for name, item in vars(self).items() if name not in ("_structure", "_rate", "_unclaimed")}
+        return state | {"_graphs": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        variables = state.pop("variables") if "variables" in state else state["_variables"]  # by the pickle's age
+        slots = dict(zip(map(id, state["_leaves"]), state["slots"], strict=True))
+        leaves, structure = _trained(variables)
+        vars(self).update(state, _variables=variables, _leaves=leaves, _structure=structure, _groups=_groups(leaves))
+        vars(self).update(slots=[slots[id(x)] for x in leaves], _unclaimed=True)
+
+    @property
+    def variables(self) -> Any:
+        self._unclaimed = False
+        return self._variables
 
     @property
     def learning_rate(self) -> Tensor:
         """The rate as it is now. Set it to a number or a Tensor at any time, or give the optimiser a Variable."""
-        return ops.stop_gradient(self._settings[0])
+        return ops.copy(self._settings[0]) if thread.log.tracing else Tensor(self._settings[0]._value)
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
-        check(rate, lambda rate: (rate >= 0) & (rate < math.inf), "a learning rate must be finite and not negative")
-        with paused(*thread.log.listeners):
-            self._settings[0].assign(rate)
+        requirement = "a learning rate must be finite and not negative"
+        checked = check(rate, lambda rate: (rate >= 0) & (rate < math.inf), requirement)
+        self._settings[0].assign(checked(rate))
+        self._rate = (Tensor(rate._value), self._settings[0]._value) if isinstance(rate, Tensor) else None
 
     def step(self, gradients: Any) -> None:
-        """Update each Variable from its gradient, given nested as the Variables are. No open tape sees this."""
-        with paused(*thread.log.listeners):
-            gradients = self._checked(gradients)
-            steps = Tensor(self.steps._value) if not thread.log.tracing else ops.copy(self.steps)
-            updates: dict[int, Sequence[Tensor]] = {}
-            try:
-                self._update(steps, gradients, updates, wait=len(self._groups) > 1 and not thread.log.tracing)
-            except BaseException:
-                if updates:  # the old values may be gone, so the step is finished and not undone
-                    with uncancellable():  # recording a large update can bring on a cut
-                        self._update(steps, gradients, updates, wait=False)
-                raise
+        """Update each Variable from its gradient, given nested as the Variables are.
 
-    def _update(self, steps: Tensor, gradients: list[Tensor], updates: dict[int, Sequence[Tensor]], wait: bool) -> None:
+        An open tape follows the step, so that it can differentiate by the learning rate or by what the gradients
+        depend on. Its gradient by a stepped Variable stops at each step, as a training loop needs.
+        """
+        if self._unclaimed and any(isinstance(x, Tensor) for x in flatten_any(gradients)[0]):
+            self._check_claimed()
+        gradients, log = self._checked(gradients), thread.log
+        steps = Tensor(self.steps._value) if not log.tracing else ops.copy(self.steps)
+        settings: list[Tensor] = list(self._settings)
+        log.sync()
+        begun = [(listener, listener.step_begins()) for listener in log.listeners]
+        if begun and self._rate and self._rate[1] is settings[0]._value and log.follows(self._rate[0]._value):
+            settings[0] = ops.cast(self._rate[0], float64)  # it may have been watched after it was copied
+        on_host = all(x.device == HOST for x in self._leaves) if len(self._groups) > 1 else False
+        updates: dict[int, Sequence[Tensor]] = {}
+        try:
+            self._update([steps, *settings], gradients, updates, wait=on_host and not log.tracing)
+        except BaseException:
+            if updates:  # the old values may be gone, so the step is finished and not undone
+                with uncancellable():  # recording a large update can bring on a cut
+                    self._update([steps, *settings], gradients, updates, wait=False)
+            raise
+        finally:
+            for listener, mark in begun:
+                listener.step_ends(mark, self._leaves)
+
+    def _check_claimed(self) -> None:
+        """Gradients that come as Tensors are some model's, which is another if nothing holds these Variables."""
+        copies = [Variable(0.0) for _ in self._leaves]
+        private = {"_variables": self._structure.unflatten(copies), "_leaves": copies}
+        del copies
+        if _holders(vars(self)) == _holders(private):
+            raise RuntimeError(
+                "this optimiser was pickled or copied apart from its model, so it would update Variables that nothing "
+                "else holds. Pickle the two in one call, as in pickle.dump((model, optimiser), file), or take the "
+                "model's Variables from optimiser.variables."
+            )
+        self._unclaimed = False
+
+    def _update(
+        self, scalars: list[Tensor], gradients: list[Tensor], updates: dict[int, Sequence[Tensor]], wait: bool
+    ) -> None:
         """Give each group its new values. They are noted in `updates`, so that a second call repeats nothing."""
         for group in self._groups:
             changing = [*self._leaves[group], *[slot for own in self.slots[group] for slot in own]]
             if group.start not in updates:
-                arguments = [steps, *self._settings, *changing, *gradients[group]]
+                arguments = [*scalars, *changing, *gradients[group]]
                 key = (group.stop - group.start, *[x._value.type for x in arguments])
                 if key not in self._graphs:  # traced once, the update of a whole group is recorded as one node
                     self._graphs[key] = graph_of(functools.partial(self._updated, group), key[1:])
                 updates[group.start] = call(self._graphs[key], arguments)
             for x, new in zip([self.steps, *changing], updates[group.start], strict=True):
-                x._rebind(new)
+                x._replace(new)
             if wait:
                 changing[0].block_until_ready()
 
     def _checked(self, gradients: Any) -> list[Tensor]:
         leaves, structure = flatten_any(gradients)
-        if structure != self._structure:
+        if len(leaves) != len(self._leaves) or structure != self._structure:
             try:
-                leaves = self._structure.flatten_up_to(gradients)
-            except (ValueError, TypeError):  # a flat list will do, and a tuple in place of a list
-                if not isinstance(gradients, list | tuple) or len(leaves) != len(self._leaves):
+                leaves = self._structure.flatten_up_to(gradients, loosely=True)
+            except ValueError:  # a flat list will do, in the order of the Variables
+                if structure.kind != SEQUENCE or not structure.flat or len(leaves) != len(self._leaves):
                     raise ValueError(f"the gradients must be nested as {self._structure}, not as {structure}") from None
         if any(grad is None for grad in leaves):
             raise TypeError("a gradient is None. Give zeros for a Variable that the loss does not depend on.")
@@ -210,3 +279,6 @@ class Adam(Optimizer):
         mean = beta1 * mean + rest1 * grad
         power = beta2 * power + rest2 * (ops.abs(grad) if grad.type.kind == "c" else grad) ** 2
         return rate * mean / (ops.sqrt(power) + eps), mean, power
+
+
+_BUILT_IN = (SGD, Adam)

@@ -5,16 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from tape import ops
 from tape.tensor import Tensor, on_host
 
 
-def check(parameter: Any, holds: Callable[[Any], Any], requirement: str) -> None:
-    """Raise ValueError for a bad parameter, if its values can be seen without computing anything."""
-    values: Any
-    if isinstance(parameter, int | float):
-        values, good = parameter, holds(parameter)
-    else:
+def check(parameter: Any, holds: Callable[[Any], Any], requirement: str) -> Callable[[Tensor], Tensor]:
+    """Raise ValueError for a bad parameter, if its values can be seen without computing anything.
+
+    It gives a function to pass the result through. If the values could not be seen, reading that result raises.
+    """
+    values: Any = parameter
+    if not isinstance(parameter, int | float):
         values = on_host(parameter) if isinstance(parameter, Tensor) else np.asarray(parameter)
-        good = values is None or np.all(holds(values))
-    if not good:
+    if values is None:
+        good = ops.all(holds(parameter))
+        return lambda result: ops.checked(result, good, requirement)
+    if (good := holds(values)) is not True and not np.all(good):
         raise ValueError(f"{requirement}, but it is {values}")
+    return lambda result: result

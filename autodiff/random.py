@@ -111,15 +111,15 @@ class Generator:
         return ops.cast((self.state.draw(shape) >> (64 - digits)) | 1, dtype) * 2.0**-digits
 
     def _scaled(self, quantile: Callable[[Tensor], Tensor], loc: Any, scale: Any, size: Any, dtype: Any) -> Tensor:
-        check(scale, lambda scale: scale >= 0, "scale cannot be negative")
+        checked = check(scale, lambda scale: scale >= 0, "scale cannot be negative")
         shape, dtype, loc, scale = _prepared(size, dtype, loc, scale)
-        return loc + scale * ops.cast(quantile(self._inside(shape, dtype)), dtype)
+        return checked(loc + scale * ops.cast(quantile(self._inside(shape, dtype)), dtype))
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = None) -> Tensor:
         """Uniform floats from `low` to `high`."""
         shape, dtype, low, high = _prepared(size, dtype, low, high)
-        check(width := high - low, lambda width: width >= 0, "high - low cannot be negative")
-        return low + width * self.random(shape, dtype)
+        checked = check(width := high - low, lambda width: width >= 0, "high - low cannot be negative")
+        return checked(low + width * self.random(shape, dtype))
 
     def standard_normal(self, size: Any = None, dtype: Any = float64) -> Tensor:
         """Normal floats of mean 0 and variance 1."""
@@ -129,9 +129,9 @@ class Generator:
 
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = None) -> Tensor:
         """Normal floats of mean `loc` and standard deviation `scale`."""
-        check(scale, lambda scale: scale >= 0, "scale cannot be negative")
+        checked = check(scale, lambda scale: scale >= 0, "scale cannot be negative")
         shape, dtype, loc, scale = _prepared(size, dtype, loc, scale)
-        return loc + scale * self.standard_normal(shape, dtype)
+        return checked(loc + scale * self.standard_normal(shape, dtype))
 
     def lognormal(self, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None, *, dtype: Any = None) -> Tensor:
         """Floats whose logarithms are normal."""
@@ -183,21 +183,21 @@ class Generator:
 
     def weibull(self, a: Any, size: Any = None, *, dtype: Any = None) -> Tensor:
         """Floats from the Weibull distribution of shape `a`."""
-        check(a, lambda a: a > 0, "a must be positive")
+        checked = check(a, lambda a: a > 0, "a must be positive")
         shape, dtype, a = _prepared(size, dtype, a)
-        return self.standard_exponential(shape, dtype) ** (1 / a)
+        return checked(self.standard_exponential(shape, dtype) ** (1 / a))
 
     def pareto(self, a: Any, size: Any = None, *, dtype: Any = None) -> Tensor:
         """Floats from the Pareto distribution of the second kind, which starts at 0."""
-        check(a, lambda a: a > 0, "a must be positive")
+        checked = check(a, lambda a: a > 0, "a must be positive")
         shape, dtype, a = _prepared(size, dtype, a)
-        return ops.expm1(self.standard_exponential(shape, dtype) / a)
+        return checked(ops.expm1(self.standard_exponential(shape, dtype) / a))
 
     def geometric(self, p: Any, size: Any = None) -> Tensor:
         """How many trials it takes to succeed once, if each succeeds with probability `p`."""
-        check(p, lambda p: (p > 0) & (p <= 1), "p must be above 0 and at most 1")
+        checked = check(p, lambda p: (p > 0) & (p <= 1), "p must be above 0 and at most 1")
         shape, _, p = _prepared(size, float64, p)
-        return ops.cast(ops.minimum(self.standard_exponential(shape) / -ops.log1p(-p), 2.0**62), int64) + 1
+        return checked(ops.cast(ops.minimum(self.standard_exponential(shape) / -ops.log1p(-p), 2.0**62), int64) + 1)
 
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = int64, endpoint: bool = False
@@ -208,8 +208,7 @@ class Generator:
         bounds = [x if type(x) is int else as_tensor(x) for x in ((0, low) if high is None else (low, high))]
         shape = _shape(size, *bounds)
         low, high = bounds
-        if math.prod(shape) != 0:
-            _check_range(low, high, endpoint, dtype)
+        in_range = _check_range(low, high, endpoint, dtype) if math.prod(shape) != 0 else None
         if type(low) is type(high) is int and 0 < high - low + endpoint <= 1 << 24:  # the bias is under 1e-12
             offsets = self.state.draw(shape) % (high - low + endpoint)
             return ops.cast(offsets + low % 2**64, dtype)
@@ -219,7 +218,9 @@ class Generator:
         first, second = self.state.draw((2, *shape))
         carried = _high_word(second, count)
         offsets = _high_word(first, count) + (first * count + carried < carried)
-        return ops.cast(low + ops.where(count == 0, first, offsets), dtype)
+        result = ops.cast(low + ops.where(count == 0, first, offsets), dtype)
+        problem = f"integers needs a range that is not empty, and that {dtype} can hold"
+        return result if in_range is None else ops.checked(result, in_range, problem)
 
     def choice(
         self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, shuffle: bool = True
@@ -242,12 +243,12 @@ class Generator:
         if p.shape != (count,):
             raise ValueError(f"p must have one probability for each of {count} elements, and is {p.type}")
         slack = math.sqrt(ml_dtypes.finfo(real_floating(p.type)).eps)
-        check(p, lambda p: (p >= 0) & (abs(p.sum(dtype=float64) - 1) <= slack), "p must be a distribution")
+        p = check(p, lambda p: (p >= 0) & (abs(p.sum(dtype=float64) - 1) <= slack), "p must be a distribution")(p)
         if replace:
             totals = ops.cumsum(p, dtype=float64)
             return ops.searchsorted(totals[:-1], self.random(shape) * totals[-1], side="right")
         wanted = math.prod(shape)
-        check(p, lambda p: np.count_nonzero(p) >= wanted, f"p needs at least {wanted} nonzero entries")
+        p = check(p, lambda p: (p != 0).sum() >= wanted, f"p needs at least {wanted} nonzero entries")(p)
         return ops.argsort(self.standard_exponential(count) / ops.abs(p))[:wanted]  # a race of alarm clocks
 
     def _order(self, shape: Shape, axis: int) -> Tensor:
@@ -284,14 +285,20 @@ def _population(x: Any) -> Tensor:
     return x
 
 
-def _check_range(low: Any, high: Any, endpoint: bool, dtype: np.dtype) -> None:
-    """Raise for an empty range, or one that the dtype cannot hold. Bounds that are not computed yet pass."""
-    low, high = (x if type(x) is int else on_host(x) for x in (low, high))
-    if low is None or high is None:
-        return
-    low, last = np.asarray(low).astype(object), np.asarray(high).astype(object) - (not endpoint)
+def _check_range(low: Any, high: Any, endpoint: bool, dtype: np.dtype) -> Tensor | None:
+    """Raise for an empty range, or one that the dtype cannot hold. For bounds not yet computed, give the test."""
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    seen = [x if type(x) is int else on_host(x) for x in (low, high)]
+    if seen[0] is None or seen[1] is None:
+        wide = [ops.asarray(x, float64) for x in (low, high)]
+        fits = (wide[0] >= least) & (wide[1] - (not endpoint) <= float(most))
+        exact = not any(type(x) is int and abs(x) >= 2**63 for x in (low, high))
+        low, high = (low, high) if exact else wide
+        return ops.all(fits & (low <= high if endpoint else low < high))
+    low, high = seen
+    low, last = np.asarray(low).astype(object), np.asarray(high).astype(object) - (not endpoint)
     if np.any(low > last):
         raise ValueError(f"there is no integer from {low} up to {high}: high must be above low")
     if np.any(low < least) or np.any(last > most):
         raise ValueError(f"the range from {low} to {high} is out of bounds for {dtype}")
+    return None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autodiff.calls import Argnums, FlatCall, wraps
+from autodiff.nesting import LEAF
 from autodiff.trees import flatten_like, settled
 from gradients.reverse import record_on_tape
 from tape.errors import GradientError
@@ -15,7 +16,7 @@ __all__ = ["elementwise_grad", "grad", "value_and_grad", "vjp"]
 def _gradient(call: FlatCall, scalar: bool, keep_value: bool) -> tuple[Any, Any]:
     results, tape, sources = record_on_tape(call, call.leaves)
     if scalar:
-        type_ = results[0]._value.type if call.result.num_nodes == len(results) == 1 else None
+        type_ = results[0]._value.type if call.result is LEAF else None
         if type_ is None or type_.ndim or type_.kind != "f":
             raise GradientError(
                 f"grad needs a function that returns one real float scalar, and this one returned "

@@ -5,7 +5,8 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from autodiff.trees import flatten, flatten_any
+from autodiff.nesting import flatten_any
+from autodiff.trees import flatten
 from backends.devices import devices as devices_of_kind
 from backends.devices import group_name, groups
 from backends.partitioning import layout, unwrapped

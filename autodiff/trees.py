@@ -5,53 +5,63 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from jax import tree_util
+import numpy as np
 
+from autodiff.nesting import Structure, flatten_any
 from tape import ops
 from tape.calling import unobserved
 from tape.errors import Failure
 from tape.log import thread
+from tape.ops.aliasing import like
+from tape.ops.creation import placed
 from tape.ops.implicit import NotConverged
 from tape.recorder import as_tensor
+from tape.sizes import Size
 from tape.tensor import Tensor
 
 __all__ = ["ravel", "stop_gradient", "tree_map"]
 
-Structure = Any  # a `jax.tree_util.PyTreeDef`
 
-flatten_any = tree_util.default_registry.flatten
-
-
-def flatten(tree: Any, what: str = "a value") -> tuple[list[Tensor], Structure]:
-    """The leaves as Tensors, and how to nest them again."""
-    leaves, structure = flatten_any(tree)
+def flatten(tree: Any, what: str = "a value", like: Structure | None = None) -> tuple[list[Tensor], Structure]:
+    """The leaves as Tensors, and how to nest them again. Dicts take the order of those in `like`, if they can."""
+    leaves, structure = flatten_any(tree, like=like)
     try:
-        return [x if isinstance(x, Tensor) else ops.asarray(x) for x in leaves], structure
+        return [x if isinstance(x, Tensor) else placed(as_tensor(x), None) for x in leaves], structure
     except TypeError:
-        path, leaf = next((path, x) for path, x in tree_util.tree_leaves_with_path(tree) if not _is_numeric(x))
-        raise TypeError(
-            f"{what}{tree_util.keystr(path)} is a {type(leaf).__name__}. Expected tensors, arrays or numbers, "
-            "or lists, tuples and dicts of them."
-        ) from None
+        for path, leaf in zip(structure.paths(), leaves, strict=True):
+            if not is_numeric(leaf):
+                raise TypeError(
+                    f"{what}{path} is a {type(leaf).__name__}. Expected tensors, arrays or numbers, or lists, tuples, "
+                    "dicts and dataclasses of them."
+                ) from None
+        raise
 
 
-def _is_numeric(leaf: Any) -> bool:
-    try:
-        as_tensor(leaf)
-    except TypeError:
-        return False
-    return True
+def is_numeric(leaf: Any) -> bool:
+    """Whether a leaf is a number or an array, and not a setting such as a string or a function."""
+    if isinstance(leaf, Tensor | int | float | complex | Size):
+        return True
+    return not isinstance(leaf, str | bytes | type) and np.asarray(leaf).dtype.kind not in "OSUMm"
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether a numeric leaf can be updated in place, which a scalar cannot."""
+    return not leaf._is_scalar() if isinstance(leaf, Tensor) else not np.isscalar(leaf) and type(leaf) is not Size
+
+
+def is_setting(leaf: Any) -> bool:
+    """Whether a leaf may sit beside Variables without being trained: it is anything but floats."""
+    if isinstance(leaf, Tensor):
+        return not leaf.type.inexact
+    return not is_numeric(leaf) or isinstance(leaf, int) or np.asarray(leaf).dtype.kind in "biu"
 
 
 def flatten_like(tree: Any, structure: Structure, like: Sequence[Tensor], what: str) -> list[Tensor]:
     """The leaves of cotangents or tangents, each checked against and cast to its counterpart in `like`."""
     try:
-        leaves = structure.flatten_up_to(tree)
-    except (ValueError, TypeError):
-        other, found = flatten_any(tree)
-        if len(other) != len(like) or not isinstance(tree, list | tuple) or found.num_nodes != structure.num_nodes:
-            raise ValueError(f"{what} must be nested as {structure}, not as {found}") from None
-        leaves = other  # a list in place of a tuple, or the other way round
+        leaves = structure.flatten_up_to(tree, loosely=True)
+    except ValueError:
+        raise ValueError(f"{what} must be nested as {structure}, not as {flatten_any(tree)[1]}") from None
     results = []
     for index, (leaf, x) in enumerate(zip(leaves, like, strict=True)):
         if leaf is None or not x.type.inexact:
@@ -66,7 +76,7 @@ def flatten_like(tree: Any, structure: Structure, like: Sequence[Tensor], what: 
 
 def nest(leaves: Sequence[Any], *structures: Structure) -> Any:
     """Leaves nested as the first structure, each of whose leaves is nested as the next, and so on."""
-    return functools.reduce(lambda outer, inner: outer.compose(inner), structures).unflatten(leaves)
+    return functools.reduce(Structure.compose, structures).unflatten(leaves)
 
 
 def settled(derivatives: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -83,18 +93,34 @@ def settled(derivatives: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def tree_map(function: Callable[..., Any], tree: Any, *rest: Any) -> Any:
-    """Apply a function to the matching leaves of one or more nested containers."""
-    return tree_util.tree_map(function, tree, *rest)
+    """Apply a function to the matching leaves of nested containers. Dicts pair by key, in the first one's order.
+
+    A string among numbers is a setting, and passes through.
+    """
+    leaves, structure = flatten_any(tree)
+    columns = zip(leaves, *[structure.flatten_up_to(other) for other in rest], strict=True)
+    settings = () if all(isinstance(leaf, str) for leaf in leaves) else str
+    return structure.unflatten([items[0] if isinstance(items[0], settings) else function(*items) for items in columns])
 
 
 def stop_gradient(tree: Any) -> Any:
     """The same values, nested in the same way, which no tape follows."""
-    return tree_map(ops.stop_gradient, tree)
+    return tree_map(_stopped, tree)
+
+
+def _stopped(x: Any) -> Any:
+    return like(x, ops.stop_gradient(x)) if isinstance(x, Tensor) else ops.stop_gradient(x) if is_numeric(x) else x
 
 
 def ravel(tree: Any) -> tuple[Tensor, Callable[[Any], Any]]:
-    """All leaves as one vector, and a function that turns such a vector back. Both are differentiable."""
-    leaves, structure = flatten(tree)
+    """All numeric leaves as one vector, and a function that turns such a vector back. Both are differentiable.
+
+    A dict's entries come in the order of its sorted keys, so equal dicts give equal vectors.
+    """
+    given, structure = flatten_any(tree)
+    structure = structure.holding({index: leaf for index, leaf in enumerate(given) if not is_numeric(leaf)})
+    given, order = list(filter(is_numeric, given)), structure.sorted_order()
+    leaves, places = [ops.asarray(given[index]) for index in order], sorted(range(len(order)), key=order.__getitem__)
     types = [x.type for x in leaves]
     ends = list(accumulate(type_.size for type_ in types))
     flat = ops.concat(leaves, axis=None) if leaves else ops.zeros(0)
@@ -105,8 +131,6 @@ def ravel(tree: Any) -> tuple[Tensor, Callable[[Any], Any]]:
         if vector.shape != (size,):
             raise ValueError(f"unravel needs a vector of {size} elements, and got {vector.type}")
         parts = [ops.slice_along(vector, 0, end - t.size, t.size) for t, end in zip(types, ends, strict=True)]
-        return structure.unflatten(
-            ops.cast(ops.reshaped(x, t.shape), t.dtype) for x, t in zip(parts, types, strict=True)
-        )
+        return structure.unflatten([ops.cast(ops.reshaped(parts[i], types[i].shape), types[i].dtype) for i in places])
 
     return flat, unravel

@@ -4,10 +4,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from jax import tree_util
-
 from autodiff.calls import call_unchanged, wraps
-from autodiff.trees import flatten, flatten_any
+from autodiff.nesting import flatten_any
+from autodiff.trees import flatten
 from tape import ops
 from tape.mapping import map_flat
 from tape.recorder import as_tensor
@@ -26,8 +25,7 @@ def _axis_per_leaf(axes: Any, tree: Any, count: int, name: str) -> list[int | No
     """Spread a prefix of a tree over its leaves."""
     if axes is None or type(axes) is int:
         return [axes] * count
-    structure: Any
-    entries, structure = tree_util.tree_flatten(axes, is_leaf=lambda axis: axis is None)
+    entries, structure = flatten_any(axes, is_leaf=lambda axis: axis is None)
     try:
         branches = structure.flatten_up_to(tree)
     except ValueError:

@@ -2,3 +2,6 @@
 
 from gradients import forward_loops as forward_loops
 from gradients import rules as rules
+from gradients.registry import declare_built_in
+
+declare_built_in()

@@ -88,7 +88,7 @@ class Backward:
         links, targets, sources = self.request
         names: list[Any] = [name for name, _ in sources]
         moved = {}
-        if len(links) == 1:
+        if len(links) == 1 and not links[0][2]:
             piece, wiring, _ = links[0]
             moved = {name: p for p, name in zip(piece.stretch.inputs, wiring, strict=True) if name is not None}
         if moved and moved.keys() <= set(names) and len(moved) + wiring.count(None) == len(wiring):

@@ -1,6 +1,8 @@
 """Marking results to be differentiated by a function of the caller's, in place of the ops that made them."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gradients.transcript import Transcript
@@ -15,6 +17,8 @@ from tape.tracing import Trace, trace
 from tape.types import OPAQUE
 from tape.values import Value
 
+SPARE_ORDERS = 4  # that a traced rule serves, beyond those of the transforms around it
+
 Backward = Callable[..., Sequence[Tensor | None]]  # from the results' cotangents to one gradient per source
 
 
@@ -28,6 +32,33 @@ def followed_now() -> Callable[[Value], bool]:
     log = thread.log
     outside: Any = [*log.listeners, log.parent] if isinstance(log, Trace) else log.listeners
     return lambda value: any(each.follows(value) for each in outside)
+
+
+class _Nesting(threading.local):
+    orders: int | None = None  # how many more rules may be traced inside the one being traced
+
+
+_nesting = _Nesting()
+
+
+@contextmanager
+def _deeper(name: str) -> Iterator[None]:
+    """Tracing a rule that calls its own function traces that rule again, for one more order. This ends the descent."""
+    outer = orders = _nesting.orders
+    if orders is None:
+        log, orders = thread.log, SPARE_ORDERS
+        while log is not None:
+            log, orders = log.parent, orders + len(log.listeners)
+    if not orders:
+        raise GradientError(
+            f"{name} has a gradient function that calls a custom_gradient, and was recorded for derivatives of lower "
+            "order than this one. For every order, make it an op with ad.define_op and ad.register_gradient."
+        )
+    try:
+        _nesting.orders = orders - 1
+        yield
+    finally:
+        _nesting.orders = outer
 
 
 def with_gradient(
@@ -53,7 +84,8 @@ def with_gradient(
             return [ops.zeros_like(x) if g is None else g for x, g in zip(sources, backward(*grads), strict=True)]
 
         try:
-            traced = trace(dense, [x.type for x in results], f"the gradient function of {name}")
+            with _deeper(name):
+                traced = trace(dense, [x.type for x in results], f"the gradient function of {name}")
             if traced.assigned:
                 raise TraceError(f"the gradient function of {name} updates a tensor, which it cannot do inside a trace")
             form, captured = traced.graph, traced.captured

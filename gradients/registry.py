@@ -49,9 +49,17 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
+_BUILT_IN: dict[int, Rule] = {}  # by id, since a user's callable need not be hashable
+
+
+def declare_built_in() -> None:
+    """Called once, when the library's own rules have been registered and no others."""
+    _BUILT_IN.update((id(rule), rule) for rule in RULES.values())
+
+
 def is_built_in(rule: Rule) -> bool:
     """Built-in rules are pure, so they are traced once. Any other rule runs on every call."""
-    return (getattr(rule, "__module__", None) or "").startswith("gradients.rules.")
+    return id(rule) in _BUILT_IN
 
 
 def register_gradient(*names: str) -> Callable[[R], R]:
@@ -61,7 +69,8 @@ def register_gradient(*names: str) -> Callable[[R], R]:
     that it can be differentiated in turn. It need not undo broadcasting or cast, and None means zero.
     """
     for name in names:
-        op_schema(name)
+        if not op_schema(name).differentiable:
+            raise ValueError(f"tapes do not follow {name}, so its rule would never run. Use ad.custom_gradient.")
 
     def register(rule: R) -> R:
         if not callable(rule):

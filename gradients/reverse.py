@@ -58,6 +58,9 @@ class Tape(Listening):
     def follows(self, value: Value) -> bool:
         return self.name_of(value) is not None
 
+    def is_source(self, value: Value) -> bool:
+        return value.id in self.names
+
     def absorb(self, stretch: Stretch, values: list[Value], epoch: int) -> None:
         wiring = tuple(map(self.name_of, stretch.pick_inputs(values)))
         piece = piece_of(stretch, tuple(map(is_not, wiring, _NONES)))
@@ -74,8 +77,8 @@ class Tape(Listening):
         self.links.append((piece, wiring, found[0]))
 
     def release(self) -> None:
-        if self in self.log.listeners:
-            self.__exit__()
+        if self.recording:
+            self.close()
         self.links, self.saved, self.epochs, self.names = [], [], {}, {}
 
     def gradient(
@@ -89,7 +92,7 @@ class Tape(Listening):
         named = []
         for x in sources:
             named.append((self.source_name(x), x._value.type))
-        return self._gradient(targets, named, cotangents, release)
+        return self._gradient(targets, named, cotangents, release, self.links, self.saved)
 
     def _gradient(
         self,
@@ -97,6 +100,8 @@ class Tape(Listening):
         sources: list[tuple[int | None, Type]],
         cotangents: Sequence[Tensor | None] | None,
         release: bool,
+        links: Sequence[Link],
+        saved: list[Value],
     ) -> Sequence[Tensor]:
         if self.damaged:
             raise GradientError("the tape was interrupted while it was recording. Record the computation again.")
@@ -109,13 +114,13 @@ class Tape(Listening):
                     if thread.log.tracing:  # a trace must see which of the user's handles is read
                         cotangent = identity(cotangent)
                     given.append(ops.move(ops.cast(cotangent, type_.dtype), type_.device)._value)
-        request = (tuple(self.links), tuple(seeded), tuple(sources))
+        request = (tuple(links), tuple(seeded), tuple(sources))
         backward = _backwards.get(request)
         if backward is None:
             backward = Backward(request)
             if backward.call is not None:
-                _backwards.put(request, backward, graph_weight(sum(len(link[0].active) for link in self.links)))
-        arguments, epochs = self.saved + given, self.epochs
+                _backwards.put(request, backward, graph_weight(sum(len(link[0].active) for link in links)))
+        arguments, epochs = saved + given, self.epochs
         if release:
             self.release()
         if backward.pure and unobserved():

@@ -63,6 +63,9 @@ class Transcript(Listening):
         values = [value for r in alive if (value := r()) is not None and value.id not in outside]
         return [value for value in values if isinstance(value.type, Type) and value.type.inexact]
 
+    def may_follow(self, value: Value) -> bool:
+        return value.id in self.names or self.followed_outside(value)
+
     def excuses(self, value: Value) -> bool:
         return self.on_escape is not None and not self.follows(value) and self.on_escape() is None
 

@@ -94,7 +94,7 @@ class Compiled:
         results = []
         for value in map(Value, self.call.type, cuts.executor.execute(cut, data, [])[1]):
             results.append(tensor := _new(Tensor))
-            tensor._value, tensor._origin = value, 0
+            tensor._value, tensor._origin, tensor._storage = value, 0, None
         return results
 
     def _cut(self, arguments: list[Value]) -> Cut:
@@ -120,7 +120,7 @@ def fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
         value = x._value
         if shares and not isinstance(value.data, Log):
             copies.append(copy := _new(Tensor))
-            copy._value, copy._origin = Value(value.type, value.data), 0
+            copy._value, copy._origin, copy._storage = Value(value.type, value.data), 0, None
         else:
             copies.append(identity(x))
     return copies

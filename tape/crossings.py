@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, ref
 
 from tape.errors import GradientError
 from tape.graph import Node
 from tape.listeners import Listener
-from tape.schema import INPUT, ITEM, SCALAR
+from tape.schema import CALL, INPUT, ITEM, SCALAR
 from tape.values import Value
 
 if TYPE_CHECKING:
     from tape.log import Log
 
-MAX_ANCESTORS = 64
-
-# For each Value computed while another thread had a listener: the inputs it depends on, by id, without their data.
-ancestors: WeakKeyDictionary[Value, dict[int, Value]] = WeakKeyDictionary()
+# For each Value computed while another thread had a listener: stand-ins for the inputs of its cut that such a listener
+# may follow, and a bit for each that says whether the Value depends on it.
+ancestors: WeakKeyDictionary[Value, tuple[list[Value], int]] = WeakKeyDictionary()
 several = False  # whether more than one thread has a log
 _logs: set[ref[Log]] = set()
 
@@ -38,26 +39,41 @@ def is_overheard(log: Log) -> bool:
     return any(other.listeners for other in logs() if other is not log)
 
 
-def note_ancestors(values: Sequence[Value], nodes: Sequence[Node], held: bytes) -> None:
-    found: list[dict[int, Value]] = []
+def note_ancestors(log: Log, values: Sequence[Value], nodes: Sequence[Node], held: bytes) -> None:
+    others = [other for other in logs() if other is not log and other.listeners]
+    candidates: list[Value] = []
+    bits: dict[int, int] = {}  # by id
+
+    def bit(value: Value) -> int:
+        if value.id not in bits:
+            # A listener has yet to be shown the newest Values of its own log.
+            matters = any(value.epoch == o.epoch or any(x.may_follow(value) for x in o.listeners) for o in others)
+            bits[value.id] = matters << len(candidates)
+            if matters:
+                candidates.append(Value.stand_in(value.id))
+                candidates[-1].owner = value.owner
+        return bits[value.id]
+
+    found: list[int] = []
     for value, (signature, *operands), is_held in zip(values, nodes, held, strict=True):
-        own: dict[int, Value] = {}
+        own = 0
         if signature.schema in (INPUT, SCALAR) and signature.type.inexact:
-            shell = Value.stand_in(value.id)
-            shell.owner = value.owner
-            own = {**ancestors.get(value, {}), value.id: shell}
-        elif signature.differentiable or signature.schema is ITEM:
-            for operand in operands:
-                if len(own) < MAX_ANCESTORS:
-                    own |= found[operand]
+            own = reduce(or_, map(bit, _ancestors_of(value)), bit(value))
+        elif signature.differentiable or signature.schema in (ITEM, CALL):
+            own = reduce(or_, map(found.__getitem__, operands), 0)
             if own and is_held and value.owner is None:
-                ancestors[value] = dict(list(own.items())[-MAX_ANCESTORS:])
+                ancestors[value] = candidates, own
         found.append(own)
+
+
+def _ancestors_of(value: Value) -> list[Value]:
+    candidates, bits = ancestors.get(value, ((), 0))
+    return [x for x, digit in zip(candidates, f"{bits:b}"[::-1], strict=False) if digit == "1"]
 
 
 def check_arrivals(listener: Listener, inputs: Iterable[Value]) -> None:
     for value in inputs:
-        if not listener.follows(value) and any(map(listener.follows, ancestors.get(value, {}).values())):
+        if not listener.follows(value) and any(map(listener.follows, _ancestors_of(value))):
             raise GradientError(
                 f"a {value.type} tensor was computed on another thread from a tensor that this thread is "
                 "differentiating, and that part of the gradient would be lost. Compute it on this thread, take the "

@@ -97,7 +97,7 @@ def run_snapshot(log: Log) -> None:
 def _execute(log: Log, values: list[Value], nodes: list[Node], parts: tuple, held: bytes, partly: bool) -> None:
     data = list(map(_data, values))
     if crossings.several and crossings.is_overheard(log):
-        crossings.note_ancestors(values, nodes, held)
+        crossings.note_ancestors(log, values, nodes, held)
     cut = _new(Cut, (parts, held, bytes(map(is_, data, repeat(log))) if partly else None))
     undo: list[Callable[[], None]] = []
     computed: Sequence[int] = ()

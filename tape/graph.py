@@ -6,7 +6,7 @@ node has one result. An op with several has a tuple for its result, and `Item` n
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -113,6 +113,16 @@ def needed(nodes: Sequence[Node], outputs: Sequence[int], effects: bool = True) 
             used.add(position)
             used.update(node[1:])
     return used
+
+
+def ancestors(nodes: Sequence[Node], outputs: Sequence[int], leaves: Container[int] = ()) -> set[int]:
+    """The positions that the outputs depend on, in time proportional to their number. It stops at `leaves`."""
+    found, pending = set(), list(outputs)
+    while pending:
+        if (position := pending.pop()) not in found:
+            found.add(position)
+            pending += () if position in leaves else nodes[position][1:]
+    return found
 
 
 def extract(nodes: Sequence[Node], inputs: Sequence[int], outputs: Sequence[int], effects: bool = True) -> Graph:

@@ -69,6 +69,7 @@ class Listener:
     """Something that wants to see ops. It is handed them a stretch at a time."""
 
     patience: float = math.inf  # the longest stretch that it will wait for
+    recording = False  # it has been opened and not closed, though it may be paused
     damaged = False  # an exception, such as Ctrl-C, kept a stretch from it
 
     def absorb(self, stretch: Stretch, values: list[Value], epoch: int) -> None:
@@ -79,8 +80,22 @@ class Listener:
         """Whether a derivative would be lost if this value left the library."""
         raise NotImplementedError
 
+    def is_source(self, value: Value) -> bool:
+        """Whether it follows this value because it was told to, and not through an op."""
+        return False
+
     def rebinding(self, handle: Tensor) -> None:
         """Told before a handle is given a new Value."""
+
+    def may_follow(self, value: Value) -> bool:
+        """As `follows`, for another thread to ask. It may say yes in error."""
+        return self.follows(value)
+
+    def step_begins(self) -> Any:
+        """Told before an optimiser's step. The answer is handed to `step_ends`."""
+
+    def step_ends(self, begun: Any, variables: Sequence[Tensor]) -> None:
+        """Told once an optimiser has given these Variables new Values."""
 
     def excuses(self, value: Value) -> bool:
         """Whether this, the innermost listener, will supply the gradient that reading a followed value would lose."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tape import collector, crossings, cuts
+from tape import collector, crossings, cuts, layout
 from tape.errors import Failure, user_frame
 from tape.graph import Node
 from tape.listeners import Listener, Stretch, stretch_of
@@ -45,11 +45,36 @@ class Log:
     """
 
     __slots__ = (
-        "__weakref__", "budget", "closures", "entered", "entered_bytes", "epoch", "heard", "hurried", "hurried_bytes",
-        "interceptors", "limit", "listeners", "lock", "long", "nodes", "numbers", "partly_computed", "patience",
-        "phase", "reads", "signatures", "stretch", "thread", "values",
+        "__weakref__",
+        "budget",
+        "closures",
+        "entered",
+        "entered_bytes",
+        "epoch",
+        "heard",
+        "hurried",
+        "hurried_bytes",
+        "interceptors",
+        "layouts",
+        "limit",
+        "listeners",
+        "lock",
+        "long",
+        "nodes",
+        "numbers",
+        "partly_computed",
+        "patience",
+        "phase",
+        "reads",
+        "signatures",
+        "stretch",
+        "thread",
+        "values",
+        "written",
     )  # fmt: skip
     tracing = False
+    parent: Any = None  # for a trace, the log in which it began
+    first_id: int  # and the id below which Values are from outside it
 
     def __init__(self) -> None:
         self.closures: list[weakref.ref[Any]] = []  # the opaque inputs
@@ -61,6 +86,7 @@ class Log:
         self.thread = threading.current_thread()
         self.lock = threading.RLock()
         self.long, self.reads = False, 0
+        self.written: dict[int, weakref.ref[Any]] = {}  # the storages whose stale views a listener has yet to see
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -76,6 +102,7 @@ class Log:
         self.stretch: Stretch | None = None  # the longest run of them that has come before
         self.entered_bytes = self.hurried_bytes = 0
         self.partly_computed = False
+        self.layouts: dict[int, bool] = {}  # by position, for `tape.layout`
         self.budget: float = NODE_BUDGET
         self.limit = min(NODE_BUDGET, self.patience, LONG_NODES)  # past this position, `at_limit` is called
         if self.long:
@@ -139,6 +166,16 @@ class Log:
         """Told before a handle is given a new Value."""
         for listener in self.listeners:
             listener.rebinding(handle)
+
+    def replacing(self, variable: Tensor) -> None:
+        """Told before a Variable is given new contents that its views do not see."""
+
+    def refresh_views(self, listener: Listener) -> None:
+        """Record the stale views of what a listener saw written, before it stops listening."""
+        for key, reference in list(self.written.items()):
+            if (storage := reference()) is not None and listener in storage.listeners:
+                storage.refresh()
+                del self.written[key]
 
     def release(self, value: Value) -> Value:
         """Give a Value's place and data to a new one, so that `adopt` can make it stand for another op's result."""
@@ -241,6 +278,9 @@ class Log:
 
     def read(self, handle: Tensor) -> Any:
         """The data of a tensor, computed now if need be."""
+        if self.interceptors:
+            for interceptor in self.interceptors:
+                handle = getattr(interceptor, "reading", lambda x: x)(handle)
         value = handle._value
         self.reads += 1
         if isinstance(value.data, Log):
@@ -264,6 +304,7 @@ class Log:
         elif not cuts.hurry(self):
             self.cut()
         elif not self.listeners:
+            self._keep_layouts()
             self.start_afresh()
 
     def cut(self) -> None:
@@ -277,8 +318,13 @@ class Log:
                 closure().data = None  # type: ignore[union-attr]
         if self.nodes:
             with self.lock:
+                self._keep_layouts()
                 cuts.run(self)
                 self.start_afresh()
+
+    def _keep_layouts(self) -> None:
+        if self.layouts or layout.permuted:
+            layout.carry_over(self)
 
     def at_limit(self, latest: Signature) -> None:
         """Over budget, cut once the user's loop is at the same point as last time, so that the pieces repeat."""
@@ -317,6 +363,13 @@ class _Thread(threading.local):
         self.device = HOST  # where new tensors go
         self.differentiating: Any = None  # for interceptors: the signature and result id of the op whose rule runs
         crossings.register(self.log)
+        self.life = set[None]()  # it goes when the thread ends, while a log with pending Values may stay
+        weakref.finalize(self.life, _abandoned, weakref.ref(self.log)).atexit = False
+
+
+def _abandoned(reference: weakref.ref[Log]) -> None:
+    if (log := reference()) is None or log.long:
+        collector.resume()
 
 
 thread = _Thread()
@@ -341,7 +394,27 @@ def separate_log() -> Iterator[None]:
         thread.log, thread.device = Log(), HOST
         yield
     finally:
-        thread.log, thread.device = outer, device
+        inner, thread.log, thread.device = thread.log, outer, device
+        if inner.long and not outer.long:
+            collector.resume()
+
+
+@contextmanager
+def recording_in(log: Log, listeners: tuple[Listener, ...]) -> Iterator[None]:
+    """Record into a log for which this thread is responsible, seen by just these listeners."""
+    outer, before = thread.log, log.listeners
+    try:
+        thread.log = log
+        if listeners != before:
+            log.listen(listeners)
+        yield
+    finally:
+        before = tuple([listener for listener in before if listener.recording])
+        try:
+            if log.listeners != before:
+                log.listen(before)
+        finally:
+            thread.log, log.listeners = outer, before
 
 
 def _unlock_logs() -> None:

@@ -27,11 +27,12 @@ def map_flat(
         columns = list(zip(*map(function, *arguments), strict=True))
         flags = [True] * len(columns) if stacked is None else list(stacked())
         return [ops.stack(column) if flag else ops.copy(column[0]) for column, flag in zip(columns, flags, strict=True)]
-    graph, captured, assigned, _ = trace(function, [x.type.with_shape(x.shape[1:]) for x in arguments], name, True)
+    traced = trace(function, [x.type.with_shape(x.shape[1:]) for x in arguments], name, True)
+    graph, captured, assigned, _ = traced
     count = len(graph.outputs) - len(assigned)
     wanted = [True] * count if stacked is None else list(stacked())
     forks = {id(x): x.fork(size) for x in assigned if isinstance(x, Counter)}
-    updated = [x for x in assigned if id(x) not in forks]
+    updated = [store for x, store in zip(assigned, traced.stores, strict=True) if id(x) not in forks]
     if forks:
         graph = graph.pruned(
             outputs=[*range(count), *[count + i for i, x in enumerate(assigned) if id(x) not in forks]]
@@ -50,8 +51,8 @@ def map_flat(
             "Return the value, and update the tensor outside."
         )
     results = _in_chunks(graph, inputs, flags, force, chunk_size) if chunked else call(whole, inputs)  # type: ignore[arg-type]
-    for x, value in zip(updated, results[count:], strict=True):
-        x._rebind(value)
+    for store, value in zip(updated, results[count:], strict=True):
+        store(value)
     return results[:count]
 
 

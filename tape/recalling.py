@@ -43,6 +43,8 @@ def recall(key: tuple, tensors: Sequence[Tensor], function: Callable[..., Tensor
         return result
     nodes, start, reads = log.nodes, len(log.nodes), log.reads
     result = function(*arguments)
+    if isinstance(result, Tensor) and result._storage is not None and not any(result is x for x in tensors):
+        result._storage = None  # it is not a view when its ops come from the cache either
     if log.reads != reads:  # a tensor stood for a size or an axis, say
         store(key, ())
     elif steps is None and nodes is log.nodes and not (log.tracing or log.interceptors):

@@ -43,6 +43,7 @@ def append(log: Log, node: Node) -> Tensor:
     tensor = _new(Tensor)
     tensor._value = value
     tensor._origin = 0
+    tensor._storage = None
     if position > log.limit:
         log.at_limit(node[0])
     return tensor
@@ -59,7 +60,7 @@ def append_several(log: Log, node: Node) -> tuple[Tensor, ...]:
         if position > first:
             nodes.append((op, first))
             results.append(tensor := _new(Tensor))
-            tensor._value, tensor._origin = value, 0
+            tensor._value, tensor._origin, tensor._storage = value, 0, None
         position += 1
     log.values += values
     log.nodes += nodes
@@ -160,9 +161,12 @@ def unary(schema: Schema, **attrs: Any) -> Callable[[Any], Tensor]:
     return function
 
 
-def binary(schema: Schema, reflected: bool = False, **attrs: Any) -> Callable[[Any, Any], Tensor]:
-    """`apply` for an op of two inputs and fixed attrs, at under half the cost."""
+def binary(
+    schema: Schema, reflected: bool = False, otherwise: Callable[[Any, Any], Any] | None = None, **attrs: Any
+) -> Callable[[Any, Any], Tensor]:
+    """`apply` for an op of two inputs and fixed attrs, at under half the cost. `otherwise` replaces the slow path."""
     op = (schema, *attrs.items()) if attrs else schema
+    otherwise = otherwise or functools.partial(apply, schema, **attrs)
 
     def function(x: Any, y: Any, /) -> Tensor:
         try:
@@ -188,7 +192,7 @@ def binary(schema: Schema, reflected: bool = False, **attrs: Any) -> Callable[[A
                 if found is not None:
                     i = log.enter_number(x, found[1])
                     return append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
-            return apply(schema, x, y, **attrs)
+            return otherwise(x, y)
         except Exception as error:
             hide_our_frames(error)
             raise

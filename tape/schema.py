@@ -54,6 +54,7 @@ class Schema:
         differentiable: if False, a tape does not follow the result.
         effect: the op runs even if nothing uses its result.
         operator: it is a Python operator, so Python scalars give a Python scalar.
+        keeps_layout: NumPy orders the result's memory like the operands', as for any elementwise op or reduction.
         batch: `(inputs, batched flags, **attrs)` to the results, with every batch axis first; or
             NotImplemented, for a loop over the examples.
         domain: open bounds on each input, within which an elementwise op is real and smooth.
@@ -75,6 +76,7 @@ class Schema:
     differentiable: bool = True
     effect: bool = False
     operator: bool = False
+    keeps_layout: bool = False
     batch: Callable[..., Any] | None = None
     domain: Sequence[Bounds] = ()
     sample: Callable[[Draw], tuple[Sequence[Any], dict[str, Any]]] | None = None
@@ -84,6 +86,7 @@ class Schema:
     kernels: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.keeps_layout |= self.kind in ("elementwise", "reduction")
         if self.listed:
             SCHEMAS[self.name] = self
         registry_changed()

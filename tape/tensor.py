@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tape import layout
 from tape.errors import GradientError
 from tape.log import Log, thread
 from tape.types import HOST, Shape, Type, as_dtype, type_of
@@ -21,21 +22,33 @@ def advice() -> str:
     return ""
 
 
+class _Writes:
+    count = 0  # of all in-place updates, so that code that depends on there having been none can tell at once
+
+
+writes = _Writes()
+
+
 class Tensor:
     """An array that records what is done with it. Make one with `ad.asarray`.
 
-    No two handles that users hold share a Value, so an in-place update changes one tensor only.
+    It is a handle on an immutable Value, and a write gives it a new one. No two handles that users hold share a Value.
     """
 
-    __slots__ = ("__weakref__", "_origin", "_value")
+    __slots__ = ("__weakref__", "_base", "_link", "_origin", "_storage", "_value")
+
+    _is_state = False  # true for a Variable
 
     _value: Value
     _origin: int  # the id of the first Value; 0 until the handle is first rebound
+    _storage: Any  # what it shares with its views or its base; None if it has neither. See `tape.ops.aliasing`.
+    _link: Any  # given a storage: how this view was taken, or None for the base
+    _base: Any  # for a view whose base has been written: the base, which it then keeps alive
 
     def __init__(self, value: Value) -> None:
         if not isinstance(value, Value):
             raise TypeError("make a Tensor with ad.asarray(...)")
-        self._value, self._origin = value, 0
+        self._value, self._origin, self._storage = value, 0, None
 
     @property
     def type(self) -> Type:
@@ -65,9 +78,22 @@ class Tensor:
         """Names this handle across in-place updates."""
         return self._origin or self._value.id
 
+    def _is_scalar(self) -> bool:
+        """Whether NumPy or Python would have an immutable scalar here. An array with no axes has a storage."""
+        return self._storage is None and not (self._value.type.ndim or self._is_state)
+
+    def _as_index(self) -> Any:
+        """What to use when it is an entry of a key."""
+        return self
+
     def _rebind(self, result: Tensor) -> None:
-        """Take over the Value of a temporary."""
-        thread.log.rebinding(self)
+        """Take over the Value of a temporary, as the result of a write. This tensor is not a view."""
+        log = thread.log
+        log.rebinding(self)
+        writes.count += 1
+        if self._storage is not None:
+            self._storage.base_changing(self)
+        layout.inherit(result._value, self._value, log)
         self._origin = self._identity()
         self._value = result._value
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.calling import REPLAY
 from tape.errors import TraceError, user_line
-from tape.graph import Graph, Node, extract, needed
+from tape.graph import Graph, Node, ancestors, extract, needed
 from tape.log import Log, thread
 from tape.recorder import position_of
 from tape.schema import INPUT, Schema, input_node, signature
@@ -33,6 +34,8 @@ def constant_attrs(number: Any, type_: Type) -> dict[str, Any]:
 # Transforms that use one trace for many runs, between which a Variable may change.
 REUSED = ("ad.jit", "ad.trace")
 
+KEPT = 1 << 16  # bytes. A result up to this size is kept for later reads, which then need not go back further.
+
 _graphs: Cache[tuple[Graph, list[int]]] = graph_cache()
 
 
@@ -43,6 +46,11 @@ class Traced(NamedTuple):
     captured: list[Tensor]
     assigned: list[Tensor]  # tensors from outside that were updated in place; each is also in `captured`
     log: Trace
+
+    @property
+    def stores(self) -> list[Callable[[Tensor], None]]:
+        """For each tensor in `assigned`, the function that gives it its new value, as the traced function did."""
+        return [x._replace if id(x) in self.log.replaced else x._rebind for x in self.assigned]
 
     def with_literals(self, accept: Callable[[Any], bool] = lambda number: True) -> Traced:
         """Turn Python numbers that the function itself brought in from hidden inputs into constants."""
@@ -63,7 +71,19 @@ class Traced(NamedTuple):
 class Trace(Log):
     """A log that is never cut. What it uses from outside becomes a hidden input."""
 
-    __slots__ = ("assigned", "captured", "first_id", "inspected", "name", "parent", "placeholders", "variables")
+    __slots__ = (
+        "assigned",
+        "captured",
+        "first_id",
+        "inspected",
+        "known",
+        "name",
+        "parent",
+        "placeholders",
+        "replaced",
+        "undo",
+        "variables",
+    )
 
     tracing = True
 
@@ -72,11 +92,14 @@ class Trace(Log):
         self.name = name
         self.parent = thread.log
         self.budget = self.limit = math.inf
-        self.first_id = self.epoch  # the Values with lower ids are from outside
+        self.first_id = self.epoch
         self.placeholders = 0
         self.captured: dict[int, Tensor] = {}
         self.assigned: dict[int, tuple[Tensor, Value]] = {}
+        self.replaced: set[int] = set()  # the ids of those that got new contents, which their views do not see
+        self.undo: list[Callable[[], None]] = []  # puts back what the function did to tensors from outside
         self.inspected: list[tuple[Tensor, Value]] = []  # tensors from outside that Python code has read
+        self.known: dict[int, Tensor] = {}  # by position, what has been computed outside for a read
         self.variables: list[weakref.ref] = []  # those made inside
 
     def placeholder(self, type_: Type) -> Tensor:
@@ -87,7 +110,7 @@ class Trace(Log):
     def enter(self, value: Value, handle: Tensor | None = None) -> int:
         if value in self.entered:
             return self.entered[value]
-        made_here = value.id > self.first_id
+        made_here = (value.id if handle is None else handle._identity()) > self.first_id
         position = self.add_input(value, input_node(value.type))
         # The handle itself is kept, so that a later call of the graph sees its later Values.
         self.captured[position] = Tensor(value) if handle is None or made_here else handle
@@ -101,21 +124,36 @@ class Trace(Log):
 
     def rebinding(self, handle: Tensor) -> None:
         super().rebinding(handle)
+        self._note_update(handle)
+
+    def replacing(self, variable: Tensor) -> None:
+        self._note_update(variable)
+        self.replaced.add(id(variable))
+
+    def _note_update(self, handle: Tensor) -> None:
         if handle._identity() < self.first_id and id(handle) not in self.assigned:
             self.captured[position_of(self, handle)] = handle
             self.assigned[id(handle)] = handle, handle._value
+            storage = handle._storage
+            self.undo.append(partial(_restore, handle, handle._value, storage))
+            if storage is not None:
+                self.undo.append(storage.snapshot(self.first_id))
 
     def follows(self, value: Value) -> bool:
         if super().follows(value):
             return True
-        sources = self._sources(value) if value.data is self else None
-        if sources is None:
+        if value.data is not self:
             return self.parent.follows(value)
-        return any(p >= self.placeholders and self.parent.follows(self.values[p]) for p in sources)
+        sources = self._sources(value)[1]
+        outside = [
+            self.known[p]._value if p in self.known else self.values[p] for p in sources if p >= self.placeholders
+        ]
+        return any(map(self.parent.follows, outside))
 
-    def _sources(self, value: Value) -> list[int]:
-        used = needed(self.nodes, [position_of(self, Tensor(value))], effects=False)
-        return sorted(p for p in used if p < self.placeholders or p in self.captured)
+    def _sources(self, value: Value) -> tuple[list[int], list[int]]:
+        """The positions that a Value depends on, and those among them that come from outside or are known."""
+        used = sorted(ancestors(self.nodes, [position_of(self, Tensor(value))], self.known))
+        return used, [p for p in used if p < self.placeholders or p in self.captured or p in self.known]
 
     def read(self, handle: Tensor) -> Any:
         """What does not depend on a placeholder is computed outside the trace."""
@@ -123,22 +161,32 @@ class Trace(Log):
         if value.data is not self:
             self._inspect(handle, value, value)
             return self._outside(lambda: self.parent.read(handle))
-        sources = self._sources(value)
+        used, sources = self._sources(value)
         if sources and sources[0] < self.placeholders:
             raise self._refusal(value, "runs the function on placeholders, which have none")
-        arguments = []
+        results: dict[int, Any] = {}
         for position in sources:
-            source, its_value = self.captured[position], self.values[position]
-            self._inspect(source, its_value, value)
-            arguments.append(source if source._value is its_value else Tensor(its_value))
-        graph = extract(self.nodes, sources, [position_of(self, Tensor(value))], effects=False)
-        if any(holds_unknown((*s.attrs.values(), *[t.shape for t in s.outputs])) for s in graph.signatures()):
+            if position not in self.known:
+                source, its_value = self.captured[position], self.values[position]
+                self._inspect(source, its_value, value)
+                results[position] = source if source._value is its_value else Tensor(its_value)
+        results |= {position: self.known[position] for position in sources if position in self.known}
+        nodes = {position: self.nodes[position] for position in used if position not in results}
+        ops = [op for node in nodes.values() for op in (node[0], *[s for g in node[0].graphs for s in g.signatures()])]
+        if any(holds_unknown((*op.attrs.values(), *[t.shape for t in op.outputs])) for op in ops):
             raise self._refusal(value, "does not know the sizes that it depends on")
-        return self._outside(lambda: self.parent.read(graph.emit(REPLAY, arguments)[0]))
+
+        def computed() -> Any:
+            for position, (op, *operands) in nodes.items():
+                results[position] = REPLAY.add((op, *map(results.__getitem__, operands)))
+            self.known |= {p: results[p] for p in nodes if nodes[p][0].items is None and nodes[p][0].nbytes <= KEPT}
+            return self.parent.read(results[used[-1]])
+
+        return self._outside(computed)
 
     def _inspect(self, handle: Tensor, value: Value, wanted: Value) -> None:
         if value.id < self.first_id:
-            if self.name in REUSED and type(handle) is not Tensor:
+            if self.name in REUSED and handle._is_state:
                 raise self._refusal(wanted, "reads Variables afresh on each call, so it has none yet")
             self.inspected.append((handle, value))
 
@@ -190,10 +238,14 @@ def trace(
         return Traced(graph, [log.captured[position] for position in hidden], assigned, log)
     finally:
         thread.log = outer
-        for handle, value in log.assigned.values():
-            handle._value = value
-        log.captured, log.assigned = {}, {}
+        for restore in log.undo:
+            restore()
+        log.captured, log.assigned, log.known, log.undo = {}, {}, {}, []
         log.start_afresh()
+
+
+def _restore(handle: Tensor, value: Value, storage: Any) -> None:
+    handle._value, handle._storage = value, storage
 
 
 def _extracted(

@@ -19,6 +19,7 @@ class Variable(Tensor):
     """A tensor that holds state, such as a model's weights. Tapes watch it unless `trainable` is False."""
 
     __slots__ = ("_trainable", "name")
+    _is_state = True
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class Variable(Tensor):
             self._value = stop_gradient(initial)._value
         else:  # as an array, so that the first step of a loop has the structure of the later ones
             self._value = Value(initial.type, np.array(data, initial.dtype) if type(data) in PYTHON_SCALARS else data)
-        self.name, self._trainable, self._origin = name, trainable, 0
+        self.name, self._trainable, self._origin, self._storage = name, trainable, 0, None
         thread.log.created(self)
         self._claim()
 
@@ -68,6 +69,14 @@ class Variable(Tensor):
         super()._rebind(result)
         self._claim()
 
+    def _replace(self, result: Tensor) -> None:
+        """As `_rebind`, for new contents that the views taken so far do not see."""
+        thread.log.replacing(self)
+        if self._storage is not None:
+            self._storage.detach()
+            self._storage = None
+        self._rebind(result)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (type(self), self.numpy(), self.device, self.name, self._trainable)
 
@@ -78,7 +87,7 @@ class Variable(Tensor):
         return self.__copy__()
 
     def assign(self, value: Any) -> "Variable":
-        """Replace the value with one of the same shape. Gradients flow through the assignment."""
+        """Replace the value with one of the same shape. Gradients flow through that. Earlier views keep theirs."""
         new = value if isinstance(value, Tensor) else asarray(value, device=self.device)
         if new._value.type is not self._value.type:
             if new.shape != self.shape:
@@ -86,7 +95,7 @@ class Variable(Tensor):
             if not can_cast_in_place(new.dtype, self.dtype) and not (new.type.kind == "i" and self.type.kind == "u"):
                 raise TypeError(f"cannot assign {new.dtype} to a {self.dtype} Variable without losing its meaning")
             new = move(cast(new, self.dtype), self.device)
-        self._rebind(identity(new))
+        self._replace(identity(new))
         return self
 
     def assign_add(self, delta: Any) -> "Variable":

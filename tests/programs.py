@@ -154,13 +154,13 @@ def run(program, dialect, inputs):
         x, y = pool[place], pool[-1 - other % len(pool)]
         key = KEYS[x.ndim][choice % len(KEYS[x.ndim])]
         if name in OPS:
-            pool.append(OPS[name](xp, x, y, c))
+            pool.append(dialect.fresh(OPS[name](xp, x, y, c)))  # views have programs of their own
         elif name == "read":
             seen.append(dialect.read(x))
         elif name == "drop":  # its buffer may now be reused
             pool = pool if len(pool) == 1 else pool[:place] + pool[len(pool) + place + 1 :]
         elif name == "branch":
-            pool.append(dialect.branch(xp.sum(y) > 0.1173, lambda: xp.sin(x), lambda: x * 0.5))
+            pool.append(dialect.fresh(dialect.branch(xp.sum(y) > 0.1173, lambda: xp.sin(x), lambda: x * 0.5)))
         elif name == "+=":
             pool[place] = dialect.update(x, operator.add, _fitted(xp, y, x.shape))
         elif name == "*=":

@@ -1,13 +1,18 @@
 """Making tensors: ranges, grids and special matrices."""
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tape import ops
-from tape.ops import array, asarray, eye, full, full_like, ones, ones_like, tril, triu, zeros, zeros_like
+from autodiff.arrays import shapes
+from tape import layout, ops
+from tape.log import thread
+from tape.ops import eye, tril, triu
+from tape.ops.aliasing import as_array, is_contiguous
 from tape.ops.arithmetic import promoted
 from tape.ops.creation import placed
 from tape.ops.kinds import dividing
@@ -22,12 +27,52 @@ __all__ = [
     "ones", "ones_like", "tri", "tril", "tril_indices", "triu", "triu_indices", "vander", "zeros", "zeros_like",
 ]  # fmt: skip
 
+
+def _making_arrays(function: Any) -> Callable[..., Tensor]:
+    """With no axes, the function's result is an array that can be updated in place, and not a scalar."""
+    return functools.wraps(function)(lambda *args, **kwargs: as_array(function(*args, **kwargs)))
+
+
+def _making_arrays_like(function: Any) -> Callable[..., Tensor]:
+    """The same, for a function whose result NumPy lays out like its first argument."""
+
+    @functools.wraps(function)
+    def making(x: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        result = function(x, *args, **kwargs)
+        if isinstance(x, Tensor):
+            layout.inherit(result._value, x._value, thread.log)
+        return as_array(result)
+
+    return making
+
+
+zeros, ones, full = map(_making_arrays, (ops.zeros, ops.ones, ops.full))
+zeros_like, ones_like, full_like = map(_making_arrays_like, (ops.zeros_like, ops.ones_like, ops.full_like))
+
+
+def asarray(source: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor from a number, an array, or nested lists that may hold Tensors. NumPy's arrays are copied."""
+    x = ops.asarray(source, dtype, device=device, copy=copy)
+    if not x._is_scalar() or copy is False:
+        return x
+    return as_array(ops.astype(x, x.dtype, copy=x is source))
+
+
+def array(
+    source: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = True, ndmin: int = 0
+) -> Tensor:
+    """As `asarray`, but always a new tensor. Leading axes of size one bring it up to `ndmin` axes."""
+    x = asarray(source, dtype, device=device, copy=copy)
+    return x if x.ndim >= ndmin else shapes.reshape(x, (1,) * (ndmin - x.ndim) + x.shape)
+
+
 asanyarray, empty, empty_like = asarray, zeros, zeros_like
 
 
 def ascontiguousarray(x: Any, /, dtype: Any = None) -> Tensor:
-    """A tensor with at least one axis. Tensors have no memory layout to change."""
-    return array(x, dtype, copy=None, ndmin=1)
+    """A tensor with at least one axis: `x` itself if NumPy would surely hold it in row-major order, or else a copy."""
+    x = array(x, dtype, copy=None, ndmin=1)
+    return x if is_contiguous(x) else shapes.row_major_copy(x)
 
 
 def identity(n: int, dtype: Any = None, *, device: str | None = None) -> Tensor:
@@ -134,7 +179,7 @@ def diag(x: Any, /, k: int = 0) -> Tensor:
     x = as_tensor(x)
     if x.ndim not in (1, 2):
         raise ValueError(f"diag needs a vector or a matrix, and got {x.type}")
-    return ops.diagonal(x, k) if x.ndim == 2 else diagflat(x, k)
+    return shapes.diagonal(x, k) if x.ndim == 2 else diagflat(x, k)
 
 
 def diagflat(x: Any, /, k: int = 0) -> Tensor:

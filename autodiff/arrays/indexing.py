@@ -9,7 +9,8 @@ import numpy as np
 from autodiff.arrays.creation import meshgrid
 from autodiff.arrays.shapes import broadcast_arrays, ravel
 from tape import ops
-from tape.ops import take_along_axis
+from tape.ops import take_along_axis, views
+from tape.ops.aliasing import as_array
 from tape.ops.arithmetic import promoted
 from tape.ops.sorting import lines
 from tape.recorder import as_tensor
@@ -64,7 +65,7 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     With the condition alone, it is `nonzero`.
     """
     if x is not None and y is not None:
-        return ops.where(condition, x, y)
+        return as_array(ops.where(condition, x, y))
     if x is not y:
         raise ValueError("where needs both x and y, or neither")
     return nonzero(condition)
@@ -137,8 +138,11 @@ def ravel_multi_index(multi_index: Sequence[Any], dims: Any, mode: str = "raise"
 
 
 def sliding_window_view(x: Any, /, window_shape: Any, axis: Axes = None) -> Tensor:
-    """Every window of the given lengths along the given axes. The positions within a window are new last axes."""
-    x = as_tensor(x)
+    """A read-only view of every window of the given lengths along the given axes, as new last axes."""
+    return views.read_only(as_tensor(x), lambda x: _windows(x, window_shape, axis))
+
+
+def _windows(x: Tensor, window_shape: Any, axis: Axes) -> Tensor:
     axes = range(x.ndim) if axis is None else [as_axes(a, x.ndim)[0] for a in as_shape(axis)]
     if len(axes) != len(as_shape(window_shape)):
         raise ValueError(f"the window {window_shape} needs one length for each of the axes {tuple(axes)}")

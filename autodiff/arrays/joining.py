@@ -122,7 +122,7 @@ def array_split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tens
         size, longer = divmod(length, int(cuts))
         cuts = list(accumulate(size + (index < longer) for index in range(int(cuts) - 1)))
     spans = [range(length)[start:stop] for start, stop in pairwise([0, *cuts, length])]
-    return [ops.slice_along(x, axis, span.start if span else 0, len(span)) for span in spans]
+    return [x[along(axis, slice(span.start, span.stop) if span else slice(0))] for span in spans]
 
 
 def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:

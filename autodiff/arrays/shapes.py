@@ -1,14 +1,20 @@
-"""Reshaping, reordering and repeating."""
+"""Reshaping, reordering and repeating. Where NumPy gives a view, so do these."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from autodiff.arrays.operands import along, concrete
-from tape import ops, types
-from tape.ops import broadcast_to, copy, diagonal, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, squeeze
+from tape import layout, ops, types
+from tape.log import thread
+from tape.ops import views
+from tape.ops.aliasing import as_array, like
+from tape.ops.shapes import moved_order
 from tape.ops.sorting import lines
+from tape.ops.views import matrix_transpose, permute_dims
 from tape.recalling import recalled
 from tape.recorder import as_tensor
 from tape.sizes import as_size
@@ -41,23 +47,83 @@ def size(x: Any, /, axis: Axes = None) -> int:
     return ops.count(x.shape, types.as_axes(axis, x.ndim))
 
 
+def copy(x: Any, /) -> Tensor:
+    """A new array with the same values, which shares no memory. Gradients flow through it."""
+    return as_array(ops.copy(x))
+
+
+def row_major_copy(x: Tensor) -> Tensor:
+    """`x.copy()`."""
+    result = like(x, ops.copy(x))
+    layout.mark(result._value, thread.log, False)
+    return result
+
+
 def reshape(x: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
-    """The same elements in a new shape, in row-major order, or column-major for "F". One size may be -1."""
+    """The same elements in a new shape, in row-major order, or column-major for "F". One size may be -1.
+
+    The result is a view if NumPy's would be one, unless `copy` is True.
+    """
+    return _reshaped(as_tensor(x), shape, order, copy=bool(copy))
+
+
+def _reshaped(x: Tensor, shape: Any, order: str, ravels: bool = False, copy: bool = False) -> Tensor:
     if order == "F":
-        return permute_dims(ops.reshape(permute_dims(x), as_shape(shape)[::-1]))
+        return permute_dims(_reshaped(permute_dims(x), as_shape(shape)[::-1], "C", ravels, copy))
     if order not in ("C", "A", "K", None):
         raise ValueError(f'order must be "C" or "F", not {order!r}')
-    return ops.reshape(x, shape)
+    result = ops.reshape(x, shape)
+    return as_array(result) if copy else views.reshaped(x, result, ravels)
 
 
 def ravel(x: Any, /, order: str = "C") -> Tensor:
-    """The elements as a vector."""
+    """The elements as a vector: a view if they are contiguous, and otherwise a copy."""
     x = as_tensor(x)
-    return reshape(x, (x.size,), order)
+    return _reshaped(x, (x.size,), order, ravels=True)
+
+
+def flatten(x: Tensor, order: str = "C") -> Tensor:
+    """A copy of the elements, as a vector."""
+    return _reshaped(x, (x.size,), order, copy=True)
+
+
+def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Tensor:
+    """A view of `x` with a new axis of size one at each given position."""
+    x = as_tensor(x)
+    return views.reshaped(x, ops.expand_dims(x, axis))
+
+
+def squeeze(x: Any, /, axis: Axes = None) -> Tensor:
+    """A view of `x` without the given axes of size one; by default, without all of them."""
+    x = as_tensor(x)
+    return views.reshaped(x, ops.squeeze(x, axis))
+
+
+def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """A view of `x` with some axes moved to new positions, and the others in their old order."""
+    x = as_tensor(x)
+    return permute_dims(x, moved_order(x.ndim, source, destination))
+
+
+def flip(x: Any, /, axis: Axes = None) -> Tensor:
+    """A view of `x`, reversed along the given axes; by default, along all."""
+    x = as_tensor(x)
+    axes = types.as_axes(axis, x.ndim)
+    return x[tuple([slice(None, None, -1 if a in axes else None) for a in range(x.ndim)])]
+
+
+def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """A read-only view of the diagonal of two axes, as a new last axis. A positive `offset` is above the main one."""
+    return views.read_only(as_tensor(x), partial(ops.diagonal, offset=offset, axis1=axis1, axis2=axis2))
+
+
+def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+    """A read-only view of `x`, repeated along new leading axes and along axes of size one."""
+    return views.read_only(as_tensor(x), partial(ops.broadcast_to, shape=as_shape(shape)))
 
 
 def _each(arrays: tuple[Any, ...], shapes: Any) -> Any:
-    results = tuple(ops.reshape(x, shapes(x.shape)) for x in map(as_tensor, arrays))
+    results = tuple(reshape(x, shapes(x.shape)) for x in map(as_tensor, arrays))
     return results[0] if len(results) == 1 else results
 
 
@@ -85,7 +151,7 @@ def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
     """The arguments, broadcast to one shape."""
     tensors = [as_tensor(x) for x in arrays]
     common = types.broadcast_shapes(*[x.shape for x in tensors])
-    return tuple(broadcast_to(x, common) for x in tensors)
+    return tuple(reshape(x, common) if x.shape == common else broadcast_to(x, common) for x in tensors)
 
 
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
@@ -135,7 +201,7 @@ def roll(x: Any, /, shift: Any, axis: Axes = None) -> Tensor:
     result = x
     for index in range(count):
         result = _rolled(result, shifts[index % len(shifts)], axes[index % len(axes)])
-    return copy(x) if result is x else result
+    return ops.copy(x) if result is x else result
 
 
 def _rolled(x: Tensor, shift: Any, axis: int) -> Tensor:
@@ -169,7 +235,7 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
     if counts.size != 1:
         return ops.gather(x, [as_tensor(np.repeat(np.arange(length), counts.astype(np.intp)))], axis)
     count = int(counts.item())
-    spread = expand_dims(x, axis + 1)
+    spread = ops.expand_dims(x, axis + 1)
     if 1 < count <= 4:  # the gradient then adds slices, seven times faster than a sum over so short an axis
         spread = ops.concat([spread] * count, axis + 1)
     spread = ops.expanded(spread, (*before, length, count, *after))

@@ -1,8 +1,6 @@
-"""NumPy's functions that write in place. Each gives the tensor a new Value, as `x[key] = values` does."""
+"""NumPy's functions that write in place. Each is a form of `x[key] = values`."""
 
-import gc
 import math
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,45 +8,18 @@ import numpy as np
 from autodiff.arrays.indexing import flatnonzero, in_range
 from autodiff.arrays.shapes import ravel, resize
 from tape import ops
-from tape.errors import user_frame
-from tape.log import thread
-from tape.ops import keys
-from tape.ops.indexing import SLICE
-from tape.ops.shapes import RESHAPE, TRANSPOSE
+from tape.ops import aliasing, keys
 from tape.recorder import as_tensor
 from tape.tensor import Tensor
 
 __all__ = ["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"]
-
-MAX_HOPS = 6  # from a variable to a tensor, as in `model.layers[0].weights`
 
 
 def write(x: Any, key: Any, values: Any, add: bool = False) -> None:
     """`x[key] = values`, or `np.add.at(x, key, values)`."""
     if not isinstance(x, Tensor):
         raise TypeError(f"only a Tensor can be written in place, not a {type(x).__name__}. Make one with ad.array.")
-    if _is_nameless_view(x):
-        raise ValueError(
-            "this write would be lost: a slice, reshape or transpose is a new tensor and shares no memory. "
-            "Write t[key] = values."
-        )
-    x._rebind(keys.written(x, key, values, add))
-
-
-def _is_nameless_view(x: Tensor) -> bool:
-    """Whether `x` would be a view in NumPy, and none of the caller's variables leads to it."""
-    log = thread.log
-    position = log.position(x._value)
-    if position is None or log.nodes[position][0].schema not in (SLICE, RESHAPE, TRANSPOSE):
-        return False
-    frame = user_frame()
-    level = [*frame.f_locals.values(), *frame.f_globals.values()]
-    for _ in range(MAX_HOPS):
-        if any(item is x for item in level):
-            return False
-        holders = {id(item): item for item in level if not isinstance(item, ModuleType | FunctionType | type)}
-        level = gc.get_referents(*holders.values())
-    return True
+    aliasing.write(x, key, values, add)
 
 
 def write_result(out: Tensor, result: Any, casting: Any = "same_kind") -> Tensor:

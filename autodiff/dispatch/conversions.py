@@ -1,6 +1,8 @@
 """Advice for the error that NumPy or SciPy meets when it converts a tensor that a tape is following."""
 
 import sys
+import traceback
+from itertools import takewhile
 from types import FrameType, FunctionType
 
 import autodiff
@@ -12,6 +14,9 @@ _PACKAGES = ("numpy", "scipy")
 def advice() -> str:
     """What to call in place of the NumPy or SciPy function, if any, that is converting a tensor just now."""
     frame: FrameType | None = user_frame()
+    inner = takewhile(lambda each: each is not frame, (each for each, _ in traceback.walk_stack(sys._getframe())))
+    if any(each.f_globals.get("__name__") == "numpy.ma.core" for each in inner):
+        return "A masked array cannot hold a gradient: use x.filled(value), and ad.where(x.mask, ...). "
     called = None
     while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
         called, frame = frame, frame.f_back

@@ -96,6 +96,8 @@ _route = functools.cache(_Route)
 
 def array_function(self: Tensor, function: Function, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Our function while a tape or trace follows the arguments, and otherwise NumPy's on their values."""
+    if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
+        return NotImplemented
     route = _route(function)
     leading, named = route.named(args, kwargs)
     out = named.pop("out", None)

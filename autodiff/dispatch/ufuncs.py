@@ -11,6 +11,7 @@ from autodiff.arrays.writing import write_result
 from autodiff.dispatch.refusals import INTO_NDARRAY, followed, no_counterpart, on_values, refusal, write_on_values
 from autodiff.dispatch.ufunc_methods import METHODS, REDUCTIONS, Function
 from tape import ops
+from tape.ops import other_types
 from tape.tensor import Tensor
 
 
@@ -27,6 +28,14 @@ def _counterparts() -> dict[np.ufunc, Function]:
 
 def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """Our function for a ufunc. One that we lack runs on the values, unless that would lose a gradient."""
+    for x in (*inputs, *options.get("out", ())):
+        if not isinstance(x, Tensor | float | int) and type(x) is not np.ndarray:
+            if other_types.own_meaning(x) is None:
+                if other_types.overrides_ufuncs(x):
+                    return NotImplemented
+            elif "out" not in options and method != "at" and not (x.ndim == 1 and other_types.is_plain(x)):
+                call = functools.partial(getattr(ufunc, method), **options)
+                return other_types.with_own_meaning(call, call, inputs, x, ufunc is not np.matmul)
     function = _counterparts().get(ufunc)
     if function is not None and method == "__call__" and not options:
         return function(*inputs)

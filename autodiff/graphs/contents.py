@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from autodiff.graphs.formulas import requirements, solve
 from autodiff.graphs.guarding import guarded
 from autodiff.graphs.rewriting import specialised
-from autodiff.trees import Structure
+from autodiff.nesting import Structure
 from tape.graph import Graph
 from tape.sizes import Symbol, evaluate, require
 from tape.tensor import Tensor
@@ -25,6 +25,7 @@ class Contents(NamedTuple):
     symbols: Sequence[Symbol] = ()
     first_backward: int | None = None  # how many ops come before the backward pass
     trusted: bool = True  # false for a file's, whose indices nothing has checked
+    replaced: Sequence[int] = ()  # those of `updated` that are Variables and get new contents, as by `assign`
 
     @property
     def input_types(self) -> tuple[Type, ...]:

@@ -6,7 +6,7 @@ from autodiff.graphs.contents import Contents
 from autodiff.graphs.formulas import renewed, sizes_of
 from autodiff.graphs.listing import constant_name, distinct_names
 from autodiff.graphs.rewriting import specialised, tidied
-from autodiff.trees import flatten_any
+from autodiff.nesting import flatten_any
 from gradients.reverse import pull_back
 from tape import ops
 from tape.graph import Builder, Graph, needed

@@ -11,7 +11,7 @@ from autodiff.graphs.fields import GraphFormatError, located
 from autodiff.graphs.formulas import requirements
 from autodiff.graphs.gradient import gradient
 from autodiff.graphs.listing import Listing, Node, Value
-from autodiff.trees import flatten_any
+from autodiff.nesting import flatten_any
 from tape import ops
 from tape.cache import Cache
 from tape.calling import call, call_as_one, call_signature, unobserved
@@ -46,7 +46,7 @@ class Graph:
     @property
     def constants(self) -> dict[Value, Tensor]:
         """The arrays and Variables that the function used, each under the value that stands for it."""
-        tensors = [Tensor(x._value) if type(x) is Tensor else x for x in self._contents.constants]
+        tensors = [x if x._is_state else Tensor(x._value) for x in self._contents.constants]
         return dict(zip(self._listing.constants, tensors, strict=True))
 
     @property
@@ -71,10 +71,11 @@ class Graph:
         held = self._contents
         leaves, structure = flatten_any(args)
         if structure != held.arguments:
-            leaves = nesting.leaves_like(args, held.arguments)
-            if leaves is None:
+            try:
+                leaves = held.arguments.flatten_up_to(args, loosely=True)
+            except ValueError:
                 names = held.arguments.unflatten(self.inputs)
-                raise TypeError(f"the graph takes the arguments {names}, and got {structure}")
+                raise TypeError(f"the graph takes the arguments {names}, and got {structure}") from None
         inputs = list(map(_as_input, leaves, self._types))
         types = tuple([x._value.type for x in inputs])
         found = self._calls.get(types) or self._calls.put(types, call_signature(held.at(types)))
@@ -84,7 +85,8 @@ class Graph:
         else:
             results = list(call(found.attrs["callee"], inputs))
         for index in reversed(held.updated):
-            held.constants[index]._rebind(results.pop())
+            updated = held.constants[index]
+            (updated._replace if index in held.replaced else updated._rebind)(results.pop())
         return held.result.unflatten(results)
 
     def gradient(self) -> Graph:
@@ -151,6 +153,8 @@ class Graph:
 
 
 def _unpickled(text: str, arguments: Any, result: Any) -> Graph:
+    """`arguments` and `result` are Structures, or in pickles of the first release JAX's descriptions of the same."""
+    arguments, result = (flatten_any(each.unflatten(range(each.num_leaves)))[1] for each in (arguments, result))
     return Graph(reader.read(text)._replace(arguments=arguments, result=result))
 
 

@@ -4,25 +4,26 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from jax import tree_util
-
 from autodiff.graphs.fields import GraphFormatError, expect, members, shown
-from autodiff.trees import Structure, flatten_any
+from autodiff.nesting import FIXED, LEAF_NODE, MAPPING, Structure, flatten_any
 
 MAX_DEPTH = 32
 
 
 def to_json(structure: Structure, leaves: Iterator[int] | None = None) -> Any:
     """Any container but a list or a dict becomes a tuple, since making a user's class would run code."""
-    leaves, data = leaves or count(), structure.node_data()
-    if data is None:
+    leaves = leaves or count()
+    if structure.kind == LEAF_NODE:
         return next(leaves)
-    children = [to_json(child, leaves) for child in structure.children()]
-    if data[0] is dict:
-        if not all(type(key) in (str, int) for key in data[1]):
-            raise GraphFormatError(f"only dicts whose keys are strings or integers can be saved, not {shown(data[1])}")
-        return {"dict": list(map(list, zip(data[1], children, strict=True)))}
-    return None if data[0] is type(None) else {"list": children} if data[0] is list else children
+    if structure.kind == FIXED:
+        return None
+    children = [to_json(child, leaves) for child in structure.children]
+    if structure.kind == MAPPING:
+        if not all(type(key) in (str, int) for key in structure.keys):
+            keys = shown(list(structure.keys))
+            raise GraphFormatError(f"only dicts whose keys are strings or integers can be saved, not {keys}")
+        return {"dict": list(map(list, zip(structure.keys, children, strict=True)))}
+    return {"list": children} if structure.type is list else children
 
 
 def _tree(value: Any, depth: int) -> Any:
@@ -46,17 +47,3 @@ def from_json(value: Any, leaves: int) -> tuple[list[int], Structure]:
     if sorted(order) != list(range(leaves)):
         raise GraphFormatError(f"it must name each index below {leaves} once")
     return order, structure
-
-
-def leaves_like(tree: Any, structure: Structure) -> list[Any] | None:
-    """What `tree` has at the structure's leaves, if it differs at most in the classes of its sequences."""
-    data = structure.node_data()
-    if data is None:
-        return [tree]
-    found: Structure
-    children, found = tree_util.tree_flatten(tree, lambda child: child is not tree)
-    keys = [list(d[1]) if d and d[0] is dict else None for d in (data, found.node_data())]
-    if found.node_data() is None or keys[0] != keys[1] or len(children) != len(structure.children()):
-        return None
-    parts = list(map(leaves_like, children, structure.children()))
-    return None if any(part is None for part in parts) else [leaf for part in parts for leaf in part or ()]

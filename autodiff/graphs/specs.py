@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.nesting import Opaque
 from tape.sizes import Size
 from tape.types import as_dtype
 
 
 @dataclass(frozen=True, init=False)
-class TensorSpec:
+class TensorSpec(Opaque):
     """The shape and dtype of an argument of `ad.trace`.
 
     A size may be None, for unknown, or a name such as "batch", which is the same size wherever it appears.

@@ -8,7 +8,7 @@ from autodiff.graphs.gradient import gradient
 from autodiff.graphs.graph import Graph
 from autodiff.graphs.listing import distinct_names
 from autodiff.graphs.rewriting import tidied, untraced
-from autodiff.trees import flatten_any
+from autodiff.nesting import flatten_any
 from gradients.watching import WatchingTape
 from tape import graph as graphs
 from tape.errors import GradientError, TraceError

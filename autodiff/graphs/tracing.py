@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import tree_util
-
 from autodiff import arrays
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.graph import Graph
@@ -13,7 +11,8 @@ from autodiff.graphs.listing import constant_name, distinct_names
 from autodiff.graphs.rewriting import specialised, tidied
 from autodiff.graphs.shapes import Shapes
 from autodiff.graphs.specs import TensorSpec
-from autodiff.trees import Structure, flatten, flatten_any
+from autodiff.nesting import Structure, flatten_any
+from autodiff.trees import flatten
 from tape import ops, sizes, tracing
 from tape.errors import TraceError
 from tape.sizes import unknown_sizes
@@ -55,10 +54,10 @@ def _names(f: Callable[..., Any], args: Sequence[Any]) -> list[str]:
         names = []
     names += [f"x{index}" for index in range(len(names), len(args))]
     return [
-        (isinstance(leaf, TensorSpec) and leaf.name)
-        or name + tree_util.keystr(path).replace("['", ".").replace("']", "")
+        (isinstance(leaf, TensorSpec) and leaf.name) or name + path.replace("['", ".").replace("']", "")
         for name, arg in zip(names, args, strict=False)
-        for path, leaf in tree_util.tree_leaves_with_path(arg)
+        for leaves, structure in [flatten_any(arg)]
+        for leaf, path in zip(leaves, structure.paths(), strict=True)
     ]
 
 
@@ -70,10 +69,11 @@ def _traced(f: Callable[..., Any], shapes: Shapes, structure: Structure, names: 
         nestings.append(nesting)
         return [ops.cast(x, x.dtype) for x in results]
 
-    graph, captured, assigned, _ = tracing.trace(flat, shapes.types, "ad.trace", intercepted=True).with_literals()
+    graph, captured, assigned, log = tracing.trace(flat, shapes.types, "ad.trace", intercepted=True).with_literals()
     places = {id(x): index for index, x in enumerate(captured)}
     updated = [places[id(x)] for x in assigned]
     # A plain tensor keeps the value that it has now. A Variable is read on each call.
-    constants = [Tensor(x._value) if type(x) is Tensor and i not in updated else x for i, x in enumerate(captured)]
+    constants = [Tensor(x._value) if not x._is_state and i not in updated else x for i, x in enumerate(captured)]
     names = distinct_names([*names, *map(constant_name, captured)])
-    return Contents(tidied(graph), structure, nestings[0], names, constants, updated, shapes.symbols)
+    replaced = [places[key] for key in log.replaced & places.keys()]
+    return Contents(tidied(graph), structure, nestings[0], names, constants, updated, shapes.symbols, replaced=replaced)

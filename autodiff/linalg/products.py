@@ -5,12 +5,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.arrays import products
+from autodiff.arrays import products, shapes
 from autodiff.arrays.products import tensordot, vecdot
 from autodiff.linalg.systems import inv
 from tape import ops
-from tape.ops import matmul, matrix_transpose
+from tape.ops import matmul
 from tape.ops.linalg import EXPM, matrices
+from tape.ops.views import matrix_transpose
 from tape.recorder import apply, as_tensor
 from tape.tensor import Tensor
 
@@ -38,7 +39,7 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
     """A diagonal of each matrix in the last two axes."""
-    return ops.diagonal(x, offset, -2, -1)
+    return shapes.diagonal(x, offset, -2, -1)
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:

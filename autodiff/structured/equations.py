@@ -12,7 +12,8 @@ import scipy  # it imports `optimize`, which is slow, on first use
 
 from autodiff.calls import FlatCall, wraps
 from autodiff.control_flow import cond, while_loop
-from autodiff.trees import Structure, flatten, flatten_any, ravel, tree_map
+from autodiff.nesting import Structure, flatten_any
+from autodiff.trees import flatten, ravel, tree_map
 from gradients.forward import push_forward
 from gradients.jacobians import of_first
 from gradients.reverse import Function
@@ -45,11 +46,12 @@ def fixed_point(f: Callable[[Any, Any], Any], x0: Any, params: Any, tol: float =
         raise ValueError(f"max_steps must be at least 1, and is {max_steps}")
     params = _as_tensors(params)
     call = FlatCall(lambda x: f(x, _as_tensors(params)), [_as_floats(x0)], {}, 0, False)
-    structure = call.structure.children()[0]
+    structure = call.structure
 
     def step(*x: Tensor) -> list[Tensor]:
         results = call(*map(ops.copy, x))
-        if call.result != structure:
+        results, nesting = flatten(call.result.unflatten(results), like=structure)
+        if nesting != structure:
             raise TypeError(f"fixed_point's function must return x nested as {structure}, not as {call.result}")
         return results
 

@@ -64,6 +64,10 @@ def _transform(f: Callable[..., Any], name: str, argnums: Argnums, order: int) -
     def matrix(*args: Any, **kwargs: Any) -> sparse.csr_array:
         flat = FlatCall(f, args, kwargs, argnums, False)
         graph, arguments = transcribed(flat)[1:]
+        columns, rows = flat.structure.sorted_order(), flat.result.sorted_order()
+        if columns != sorted(columns) or rows != sorted(rows):
+            columns += range(len(columns), graph.arity)
+            graph, arguments = graph.pruned(columns, rows), [arguments[index] for index in columns]
         problem = Problem(graph, len(flat.leaves), order)
         if order == 2:
             _check_hessian(problem, flat)

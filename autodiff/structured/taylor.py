@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff.calls import FlatCall, wraps
-from autodiff.jacobians import argument_structure, transcribed
+from autodiff.jacobians import transcribed
 from autodiff.structured.series import expand
 from autodiff.structured.series_loops import filled
 from autodiff.trees import flatten_like, settled
@@ -28,7 +28,7 @@ def derivatives(f: Callable[..., Any], order: int) -> Callable[..., list[Any]]:
 
     def evaluate(x: Any, v: Any = None, *args: Any, **kwargs: Any) -> list[Any]:
         call = FlatCall(f, (x, *args), kwargs, 0, False)
-        direction = [] if v is None else flatten_like(v, argument_structure(call), call.leaves, "the direction")
+        direction = [] if v is None else flatten_like(v, call.structure, call.leaves, "the direction")
         graph, arguments = transcribed(call)[1:]
         results = staged(_along_line, graph, [*arguments, *direction], len(call.leaves), order)
         del arguments

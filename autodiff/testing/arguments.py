@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import tree_util
 
+from autodiff.nesting import flatten_any
 from autodiff.testing.meter import MAX_OPS, Meter
 from autodiff.testing.packing import Arrays
 from autodiff.testing.spaces import Case
 from autodiff.testing.subject import Subject
-from autodiff.trees import flatten, flatten_any
+from autodiff.trees import flatten
 from gradients.flags import spread
 from gradients.watching import WatchingTape
 from tape.log import Moment, thread
@@ -81,9 +81,12 @@ class Call:
 
     def labels(self, case: Case) -> list[str]:
         """A name for each input of the subject."""
-        arguments = case.context.arguments(case.arrays)
-        paths = [path for path, x in tree_util.tree_leaves_with_path(arguments) if isinstance(x, np.ndarray)]
-        names = [f"argument {path[0].idx}{''.join(map(str, path[1:]))}" for path in paths]
+        names = [
+            f"argument {index}{path}"
+            for index, (leaves, structure) in enumerate(map(flatten_any, case.context.arguments(case.arrays)))
+            for leaf, path in zip(leaves, structure.paths(), strict=True)
+            if isinstance(leaf, np.ndarray)
+        ]
         return names + [f"the Variable {v.name or v.type!r}" for v in self.variables]
 
 

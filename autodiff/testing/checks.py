@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from autodiff.nesting import flatten_any
 from autodiff.testing.arguments import Call, case_of, is_array
 from autodiff.testing.blame import Culprit, culprit
 from autodiff.testing.diagnosis import literal, mismatch
@@ -19,7 +20,7 @@ from autodiff.testing.spaces import Case, Family, Slot, Space
 from autodiff.testing.strategies import SLOTS, smallest
 from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES
-from autodiff.trees import flatten_any, tree_map
+from autodiff.trees import tree_map
 from gradients.registry import op_schema
 from tape.recorder import as_tensor
 from tape.schema import Bounds

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax import tree_util
 
 from autodiff.testing import markup
 from autodiff.testing.blame import Culprit
@@ -13,6 +12,7 @@ from autodiff.testing.modes import Difference
 from autodiff.testing.packing import widened
 from autodiff.testing.report import GradientMismatch
 from autodiff.testing.search import Failure
+from autodiff.trees import tree_map
 
 ROWS = 8
 
@@ -34,7 +34,7 @@ class _Literal:
 
 
 def literal(tree: Any) -> str:
-    return repr(tree_util.tree_map(lambda x: _Literal(x) if isinstance(x, np.ndarray) else x, tree))
+    return repr(tree_map(lambda x: _Literal(x) if isinstance(x, np.ndarray) else x, tree))
 
 
 def _number(x: Any) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from tape import recorder
 from tape.log import thread
 from tape.ops.arithmetic import cast, move
+from tape.ops.other_types import refuse_own_meaning
 from tape.ops.shapes import broadcast_to, expanded, reshaped, stack
 from tape.recalling import recalled
 from tape.recorder import apply, identity
@@ -28,7 +29,7 @@ def _holds_tensor(source: Any, depth: int = 0) -> bool:
     if depth > MAX_NESTING:
         raise ValueError(f"lists are nested more than {MAX_NESTING} deep")
     kinds = set(map(type, source))
-    if any(issubclass(kind, Tensor | Size) for kind in kinds):
+    if any(issubclass(kind, Tensor | Size | np.ma.MaskedArray) for kind in kinds):
         return True
     nested = any(issubclass(kind, list | tuple) for kind in kinds)
     return nested and any(_holds_tensor(item, depth + 1) for item in source if isinstance(item, list | tuple))
@@ -44,13 +45,22 @@ def _convert(source: Any, dtype: np.dtype | None = None) -> Tensor:
         return recorder.scalar(array._value.data.item(), array.type)
     if type(source) is Size:
         return _convert(apply(SIZE, size=as_size(source)), dtype)
+    if isinstance(source, np.ma.MaskedArray):
+        refuse_own_meaning(source)
     return from_numpy(source, dtype)
 
 
 # An unknown size used as a number. It is weak, like the Python integer that it stands for.
 SIZE = Schema("Size", lambda *, size: type_of((), int64, weak=True), arity=0, differentiable=False)
 
-recorder.convert = Size.as_tensor = _convert
+
+def _operand(source: Any) -> Tensor:
+    if type(source) is not np.ndarray:
+        refuse_own_meaning(source)
+    return _convert(source)
+
+
+recorder.convert = Size.as_tensor = _operand
 
 
 def placed(x: Tensor, device: str | None) -> Tensor:

@@ -71,6 +71,7 @@ SLICE = Schema(
     kind="movement",
     linear=[(0,)],
     selects=True,
+    keeps_layout=True,
     batch=_batch_slice,
     sample=_sample_slice,
 )

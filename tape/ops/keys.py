@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tape.errors import TraceError, hide_our_frames
+from tape.errors import TraceError
 from tape.ops.arithmetic import cast, where
 from tape.ops.creation import asarray
 from tape.ops.indexing import (
@@ -20,13 +20,12 @@ from tape.ops.indexing import (
     slice_update,
 )
 from tape.ops.shapes import expanded, moveaxis, reshaped
-from tape.recalling import recall
 from tape.recorder import as_tensor
 from tape.sizes import Size, slice_range
 from tape.tensor import Tensor
-from tape.types import Shape, broadcast_shapes
+from tape.types import Shape, Type, broadcast_shapes
 
-_BOUNDS = {int, type(None)}
+_POSITIONS = int | np.integer | Size | None
 
 
 class Selection(NamedTuple):
@@ -42,8 +41,10 @@ class Selection(NamedTuple):
 
 def _as_item(item: Any) -> Any:
     """An entry of a key as None, Ellipsis, a slice, an int, or an array of integers or booleans."""
-    if item is None or item is Ellipsis or type(item) in (int, slice) or isinstance(item, Tensor):
+    if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
+    if isinstance(item, Tensor):
+        return item._as_index()
     if isinstance(item, list | tuple):
         item = as_tensor(item)
         if not item.size:
@@ -61,6 +62,27 @@ def _as_item(item: Any) -> Any:
         raise IndexError(
             f"only integers, slices, `...`, None and integer or boolean arrays can be indices, not {kind}"
         ) from None
+
+
+def is_basic(key: Any) -> bool:
+    """Whether a key is made of plain integers, slices of them, `...` and None, none of which can change."""
+    for item in key if type(key) is tuple else (key,):
+        bounds = (item.start, item.stop, item.step) if type(item) is slice else () if item is Ellipsis else (item,)
+        for bound in bounds:
+            if type(bound) is bool or not isinstance(bound, _POSITIONS) or type(item) is Size:
+                return False
+    return True
+
+
+def is_array(item: Any) -> bool:
+    """Whether an entry of a key makes NumPy copy. A scalar Tensor counts as the integer that it holds."""
+    if isinstance(item, Tensor):
+        return item.type.kind == "b" or not item._is_scalar()
+    return isinstance(item, np.ndarray | list | tuple | range | bool | np.bool_) or np.ndim(item) > 0
+
+
+def gives_scalar(key: Any, part: Type) -> bool:
+    return not part.ndim and not any(item is Ellipsis for item in (key if type(key) is tuple else (key,)))
 
 
 def _is_mask(item: Any) -> bool:
@@ -171,30 +193,16 @@ def _arranged(x: Tensor, selection: Selection) -> tuple[Tensor, int]:
 
 
 def read(x: Tensor, key: Any) -> Tensor:
-    """`x[key]`. A basic key that is likely to come again is recalled, which is three times faster."""
-    try:
-        entries: list[Any] = [read, x._value.type]
-        for item in key if type(key) is tuple else (key,):
-            if type(item) is slice:
-                start, stop, step = item = item.start, item.stop, item.step
-                if not (type(start) in _BOUNDS and type(stop) in _BOUNDS and type(step) in _BOUNDS):
-                    return _read(x, key)
-            elif not ((type(item) is int and -256 < item < 256) or item is None or item is Ellipsis):
-                return _read(x, key)
-            entries.append(item)
-        return recall(tuple(entries), (x,), _read, x, key)
-    except Exception as error:
-        hide_our_frames(error)
-        raise
-
-
-def _read(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`, as a new tensor."""
     shape = x._value.type.shape
     if type(key) is int and shape and type(shape[0]) is int and 0 <= key < shape[0]:  # 3x faster than `select`
         return slice_(x, (INDEX, *[(0, size, 1) for size in shape[1:]]), (key,))
     if shape and isinstance(key, Tensor | np.ndarray) and key.ndim and key.dtype.kind == "i":  # and 2x
         return gather(x, [checked_index(key, shape[0])])
-    selection = select(shape, key)
+    return selected_part(x, select(shape, key))
+
+
+def selected_part(x: Tensor, selection: Selection) -> Tensor:
     if not selection.indices:
         return slice_(x, selection.key, selection.starts)
     part, axis = _arranged(x, selection)

@@ -41,6 +41,7 @@ def _scan(name: str, arity: int = 1, **traits: Any) -> Schema:
         lambda x, *others, axis, reverse: type_of(x.shape, accumulating(x)),
         arity=arity,
         operands=lambda x, *others: [accumulating(x)] * arity,
+        keeps_layout=True,
         batch=batch,
         sample=sample,
         **traits,

@@ -51,6 +51,7 @@ RESHAPE = Schema(
     kind="movement",
     arity=1,
     linear=True,
+    keeps_layout=True,
     batch=lambda inputs, batched, shape: reshaped(inputs[0], (inputs[0].shape[0], *shape)),
     sample=lambda draw: ([draw.array(*(shape := draw.shape()))], {"shape": (1, *shape[::-1])}),
 )
@@ -138,13 +139,18 @@ def _swap_last(x: Tensor) -> Tensor:
 def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """`x` with some axes moved to new positions, and the others in their old order."""
     x = as_tensor(x)
-    sources, destinations = normalize_axis_tuple(source, x.ndim), normalize_axis_tuple(destination, x.ndim)
+    order = moved_order(x.ndim, source, destination)
+    return identity(x) if order == sorted(order) else apply(TRANSPOSE, x, axes=tuple(order))
+
+
+def moved_order(ndim: int, source: int | Sequence[int], destination: int | Sequence[int]) -> list[int]:
+    sources, destinations = normalize_axis_tuple(source, ndim), normalize_axis_tuple(destination, ndim)
     if len(sources) != len(destinations):
         raise ValueError(f"moveaxis got {len(sources)} sources and {len(destinations)} destinations")
-    order = [axis for axis in range(x.ndim) if axis not in sources]
+    order = [axis for axis in range(ndim) if axis not in sources]
     for position, axis in sorted(zip(destinations, sources, strict=True)):
         order.insert(position, axis)
-    return identity(x) if sources == destinations else apply(TRANSPOSE, x, axes=tuple(order))
+    return order
 
 
 def _broadcast_type(x: Type, *, shape: Shape) -> Type:
@@ -205,6 +211,7 @@ CONCAT = Schema(
     kind="movement",
     operands=lambda *parts: [promote(*parts)] * len(parts),
     linear=True,
+    keeps_layout=True,
     batch=_batch_concat,
     sample=_sample_concat,
 )

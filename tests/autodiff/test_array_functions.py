@@ -178,3 +178,14 @@ def test_vmap_of_the_gradient_matches_a_loop(family):
     gradient, batch = ad.grad(lambda x: score(family, ad, x)), np.stack([X, X[::-1] + 0.1])
     with ad.execution("numpy"):
         np.testing.assert_allclose(ad.vmap(gradient)(batch), [gradient(x).numpy() for x in batch], 1e-9, 1e-9)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_result_sees_a_write_to_the_argument_only_if_numpys_does(family):
+    found = []
+    for m in (ad, np):
+        x = m.array(X)
+        found.append(results(family, m, x))
+        x *= 2
+    for index, (actual, expected) in enumerate(zip(*found, strict=True)):
+        np.testing.assert_allclose(actual.numpy(), expected, 1e-12, 1e-13, err_msg=f"result {index}")

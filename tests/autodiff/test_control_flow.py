@@ -85,7 +85,7 @@ def test_the_branch_not_taken_neither_fails_nor_assigns(backend):
 
 
 def geometric(x, max_steps=None):
-    return ad.while_loop(lambda total: total < 10, lambda total: total * x + 1, 1.0, max_steps)
+    return ad.while_loop(lambda total: total < 10, lambda total: total * x + 1, 1.0, max_steps, truncate=True)
 
 
 def test_while_loops_run_and_differentiate_inside_and_outside_traces(backend):
@@ -191,7 +191,7 @@ def test_carries_that_the_derivative_does_not_connect_cannot_spoil_it(backend):
 @pytest.mark.parametrize("wrap", [lambda f: f, ad.jit])
 def test_whatever_leaves_a_checkpoint_keeps_its_gradient(backend, wrap):
     def f(x):
-        aux, total = [], x * 0
+        aux, total = [], ad.zeros(())
         y = ad.checkpoint(lambda x: aux.append(x * x) or total.__iadd__(x**3) * 2)(x)
         return y + aux[0] + total
 

@@ -40,13 +40,13 @@ def test_an_intermediate_or_the_target_itself_can_be_a_source():
     assert [g.item() for g in tape.gradient(y, [x, square, y])] == [32, 8, 1]
 
 
-def test_an_intermediate_that_was_updated_in_place_means_its_first_value():
-    x = ad.Variable(2.0)
+def test_an_intermediate_that_was_updated_in_place_means_its_present_value():
+    x = ad.Variable([2.0])
     with ad.GradientTape() as tape:
         h = x * x
         h *= 3
         y = h * 5
-    assert [g.item() for g in tape.gradient(y, [x, h])] == [60, 15]
+    assert [g.item() for g in tape.gradient(y, [x, h])] == [60, 5]
 
 
 def test_a_source_means_its_value_when_the_tape_began_to_follow_it():

@@ -2,7 +2,6 @@
 
 import collections
 import io
-import types
 
 import numpy as np
 import pytest
@@ -145,23 +144,24 @@ def test_a_function_that_we_lack_runs_under_a_tape_if_it_gives_no_floats():
         assert not np.shares_memory(x, A)
 
 
-def test_a_write_into_a_nameless_slice_raises():
-    x = ad.ones((3, 3))
-    for write in (
-        lambda: np.fill_diagonal(x[1:], 0),
-        lambda: np.add(1, x[0], out=x[0]),
-        lambda: np.add.at(x.reshape(9), [0], 1),
-        lambda: x[0].sort(),
-        lambda: x.T.fill(0),
-        lambda: ad.nan_to_num(x[0], copy=False),
-        lambda: np.nan_to_num(x[0], copy=False),
-        lambda: ad.random.default_rng(0).shuffle(x[:2]),
-    ):
-        with pytest.raises(ValueError, match="would be lost"):
-            write()
-    model = types.SimpleNamespace(layers=[{"w": x[0]}])
-    model.layers[0]["w"].fill(2)
-    assert model.layers[0]["w"].tolist() == [2, 2, 2]
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.add(x[0], 1, out=x[1]),
+        lambda x: np.add.at(x[0], [0, 0], 1),
+        lambda x: np.copyto(x[:, 1], 7),
+        lambda x: np.fill_diagonal(x[1:], 7),
+        lambda x: x[0, ::-1].sort(),
+        lambda x: x.T.fill(0),
+        lambda x: np.nan_to_num(x[0], copy=False),
+    ],
+)
+def test_a_write_into_a_nameless_slice_reaches_its_base(write):
+    x, expected = ad.asarray(A), A.copy()
+    x[0, 0] = expected[0, 0] = np.inf
+    write(x)
+    write(expected)
+    np.testing.assert_array_equal(x, expected)
 
 
 def test_a_function_that_we_lack_still_writes_to_out():

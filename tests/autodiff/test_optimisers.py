@@ -75,13 +75,13 @@ def test_a_pickled_optimiser_carries_on():
     assert restored.variables.item() == optimiser.variables.item()
 
 
-def test_an_open_tape_does_not_see_a_step():
+def test_an_open_tape_follows_a_step():
     w, x = ad.Variable(1.0), ad.Variable(3.0)
     optimiser = ad.optim.SGD(w, 0.5)
     with ad.GradientTape() as tape:
         optimiser.step(x * 2)
         y = w * x
-    assert tape.gradient(y, x).item() == -2
+    assert tape.gradient(y, x).item() == 1 - 2 * 3
 
 
 @pytest.mark.parametrize(

@@ -46,9 +46,7 @@ def converted(key, convert):
 
 
 def accesses(x, values, key):
-    written, added, filled = x * 1, x * 1, x * 1
-    if isinstance(x, np.ndarray):
-        written, added, filled = x.copy(), x.copy(), x.copy()
+    written, added, filled = (np.copy(x) if isinstance(x, np.ndarray) else ad.copy(x) for _ in range(3))
     written[key] = values
     np.add.at(added, key, values)
     filled[key] = values.sum()

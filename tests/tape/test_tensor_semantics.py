@@ -54,14 +54,7 @@ def test_reads_give_python_and_numpy_values():
 
 
 DERIVED = {
-    "slice": lambda x: x[:],
-    "ellipsis": lambda x: x[...],
-    "reshape": lambda x: ad.reshape(x, x.shape),
-    "transpose": lambda x: x.T,
-    "broadcast": lambda x: ad.broadcast_to(x, x.shape),
-    "squeeze": ad.squeeze,
     "astype": lambda x: ad.astype(x, x.dtype),
-    "real": ad.real,
     "conj": ad.conj,
     "plus": operator.pos,
     "power": lambda x: x**1,
@@ -96,17 +89,12 @@ def test_a_copied_variable_is_a_variable_of_its_own():
         assert [g.tolist() for g in tape.gradient(y, [w, other])] == [[2, 2], [3, 3]]
 
 
-def test_a_write_that_would_be_lost_raises():
+def test_a_write_through_a_temporary_view_reaches_the_base():
     t = ad.zeros((2, 2))
-    with pytest.raises(ValueError, match=r"t\[i, j\]"):
-        t[0][1] = 5
-    with pytest.raises(ValueError, match="lost"):
-        t[0][1] += 5
-    with pytest.raises(ValueError, match="lost"):
-        t.T[0] = 5
-    held = {"t": t}
-    held["t"][0, 1] += 5
-    assert t.tolist() == [[0, 5], [0, 0]]
+    t[0][1] = 5
+    t[0][1] += 5
+    t.T[0] = 1
+    assert t.tolist() == [[1, 10], [1, 0]]
 
 
 def test_an_in_place_update_keeps_the_shape_and_dtype():

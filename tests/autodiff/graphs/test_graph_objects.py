@@ -86,7 +86,7 @@ def test_nesting_is_kept_in_calls_gradients_and_files():
 
     arguments = ({"w": X[0], "b": [X[1]]}, Pair(X[2], X[3]))
     graph = ad.trace(f, *arguments)
-    assert [value.name for value in graph.inputs] == ["params.b[0]", "params.w", "pair.first", "pair.second"]
+    assert [value.name for value in graph.inputs] == ["params.w", "params.b[0]", "pair.first", "pair.second"]
     for each in (graph, ad.Graph.from_json(graph.to_json())):
         assert ad.tree_map(ad.Tensor.tolist, each(*arguments)) == ad.tree_map(np.ndarray.tolist, f(*arguments))
         params, pair = each.gradient()(*arguments, f(*arguments))
