@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,20 @@ class Explanation(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+class _Notes(threading.local):
+    eager_calls: dict[str, str] | None = None  # during `explain`, a sentence for each jitted call that was not replayed
+
+
+_notes = _Notes()
+
+
+def note_eager_call(name: str, reason: str, settled: bool = True) -> None:
+    """Have `explain` say that a jitted function was not replayed. The reason is the end of a sentence about it."""
+    if _notes.eager_calls is not None:
+        what = "runs eagerly" if settled else "cannot be replayed, and will run eagerly if that goes on"
+        _notes.eager_calls[f"{name} at {_quoted(user_line())}"] = f"{what}: it {reason}."
 
 
 class _Run(NamedTuple):
@@ -133,20 +148,21 @@ def _count(number: int, noun: str) -> str:
 
 
 def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """Call `f(*args, **kwargs)` once, and say what ran on NumPy, what was compiled, and why."""
+    """Call `f(*args, **kwargs)` once, and say what ran on NumPy, what was compiled, what `jit` ran eagerly, and why."""
     if not unobserved():
         raise RuntimeError("call ad.explain outside any tape or transform, and put those inside the function")
     outer, log = thread.log, _Witness()
     outer.cut()
-    earlier = [program.nodes for program in planner.programs.contents()][::-1]
+    earlier = [program.nodes for program in planner.programs.contents() if program is not None][::-1]
     on_xla: list[int] = []  # the total before each run
 
     def witness(nodes: tuple[Node, ...], program: Program | None) -> None:
         on_xla.append(totals.xla_runs)
         log.note(nodes, program)
 
+    eager_calls: dict[str, str] = {}
     try:
-        thread.log, settings.witness = log, witness
+        thread.log, settings.witness, _notes.eager_calls = log, witness, eager_calls
         result = f(*args, **kwargs)
         log.reader = "the function's result"
         log.cut()
@@ -154,7 +170,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
             if isinstance(leaf, Tensor):
                 leaf.block_until_ready()
     finally:
-        thread.log, settings.witness = outer, None
+        thread.log, settings.witness, _notes.eager_calls = outer, None, None
 
     groups: dict[str, list[_Run]] = {}
     xla: Counter[str] = Counter()
@@ -166,6 +182,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         f"{_count(len(log.runs), 'program')} ran: {len(log.runs) - xla.total()} on NumPy and {xla.total()} on XLA. "
         f"{_count(compiled, 'program')} had to be compiled."
     ]
+    lines += [f"\n- The jitted function {call} {note}" for call, note in list(eager_calls.items())[:MAX_ENTRIES]]
     for cause, runs in list(groups.items())[:MAX_ENTRIES]:
         size = len(_ops(runs[-1].program.graph.nodes if runs[-1].program else runs[-1].nodes))
         where = "XLA" if xla[cause] == len(runs) else "NumPy, then XLA" if xla[cause] else "NumPy"

@@ -1,5 +1,6 @@
 """A user's kernel: finding the types of its results, and running it on either backend."""
 
+import copy
 import dis
 import types
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.guards.bytecode import uses
 from backends.binding import Bound
 from backends.numpy import QUIET
 from tape.log import separate_log
@@ -38,7 +40,7 @@ class UserKernel:
         common = promote(*floats) if any(not t.weak for t in floats) else promote(*types)
         return [common if t in floats and (t.weak or self.elementwise) else t.dtype for t in types]
 
-    def result_types(self, types: Sequence[Type], attrs: dict[str, Any], real_inputs: Sequence[Any] | None) -> Any:
+    def result_types(self, types: Sequence[Type], attrs: dict[str, Any], real_inputs: Sequence[Any]) -> Any:
         """Run the kernel on NumPy, on made-up inputs unless real ones are given."""
         given = self.operands(*types)
         dtypes = [float32 if dtype in HALVES else dtype for dtype in given]
@@ -122,8 +124,9 @@ def _frozen(function: Callable[..., Any]) -> Callable[..., Any]:
         cells = tuple(types.CellType(cell.cell_contents) for cell in function.__closure__ or ())
     except ValueError:
         return function
-    clone = types.FunctionType(
-        function.__code__, dict(function.__globals__), function.__name__, function.__defaults__, cells
-    )
-    clone.__kwdefaults__ = function.__kwdefaults__
+    names = uses(function.__code__).names  # a copy of the others would keep them alive
+    kept = {name: x for name, x in function.__globals__.items() if name in names or name.startswith("__")}
+    namespace = kept if names.isdisjoint(("globals", "eval", "exec")) else dict(function.__globals__)
+    clone = types.FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, cells)
+    clone.__kwdefaults__ = copy.copy(function.__kwdefaults__)
     return clone

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.guards import Guards
+from autodiff.cancellation import CancellationToken
+from autodiff.guards import Guards, Scope, is_observed
+from autodiff.retirement import retire_with
 from autodiff.user_kernels import ProbeFailed, UserKernel
 from backends.binding import NUMPY, XLA, Kernel
 from tape.errors import user_line
@@ -20,9 +22,16 @@ from tape.types import Type
 
 __all__ = ["define_op"]
 
+# A kernel's branches may depend on values, so one run does not show which functions it calls. A token is meant to
+# be seen as it is when the kernel runs.
+SCOPE = Scope(items=20_000, assumes_calls=True, tensor_values=True, ignored=(CancellationToken,))
+# A host kernel reads arrays and tensors afresh, so only the type of its result could be out of date.
+HOST_SCOPE = SCOPE._replace(nbytes=1 << 16, tensor_values=False)
+SCHEMA_BYTES = 1 << 16  # about what the caches hold for a schema, apart from its kernel
+
 
 class _Definition:
-    """A kernel, and the schemas made from it. A change in a global or other state that it names makes new ones."""
+    """A kernel, and the schemas made from it. A change in the state that it can reach makes new ones."""
 
     def __init__(self, kernel: UserKernel, linear: bool) -> None:
         self.name, self.kernel = kernel.name, kernel
@@ -34,10 +43,11 @@ class _Definition:
                 f"the kernel of {self.name} must take (xp, *inputs, *, attrs), with an input and no attr named `line`"
             )
         self.plain = self.arity == len(kinds)
-        self.real_inputs: Sequence[np.ndarray] | None = None
+        self.calls_back = False  # XLA must call the kernel back, since it has state that guards cannot follow
+        self.real_inputs: list[np.ndarray] = []  # for a kernel that refuses made-up ones
         self.schema = Schema(
             self.name,
-            self._infer,
+            _inference(kernel, self.real_inputs),
             kind="elementwise" if kernel.elementwise else "other",
             arity=self.arity,
             operands=kernel.operands,
@@ -47,13 +57,19 @@ class _Definition:
         self._freeze()
 
     def _freeze(self) -> None:
-        self.guards = Guards([self.kernel.function])
-        self.nested_numbers = len(self.guards.numbers) > len(Guards([self.kernel.function], deep=False).numbers)
+        function = self.kernel.function
+        guards = Guards({self.name: function}, HOST_SCOPE if self.kernel.host else SCOPE)
         frozen = self.kernel.frozen()
+        # A frozen kernel keeps its own variables as they are now, but not what is inside their objects.
+        self.runs_at_once = guards.has_data(besides=function if frozen.function is not function else self)
+        guards.close()
+        self.guards = guards
+        retire_with(guards, guards.size + SCHEMA_BYTES)
+        self.calls_back |= guards.obstacle is not None
+        self.runs_at_once |= self.calls_back
         self.schema = copy.copy(self.schema)
-        infer = functools.lru_cache(256, typed=True)(functools.partial(self._infer, frozen))
-        self.schema.infer = lambda *types, line="", **attrs: infer(*types, **attrs)  # one probe serves every line
-        kernel = Kernel(frozen.bind, passes=4, host=frozen.host)
+        self.schema.infer = _inference(frozen, self.real_inputs)
+        kernel = Kernel(frozen.bind, passes=4, host=frozen.host or self.calls_back)
         self.schema.kernels = {NUMPY: kernel, XLA: kernel}
         self.variants: dict[Any, Schema] = {(): self.schema}  # by the attrs' types, since 1 == 1.0 == True
         if getattr(SCHEMAS.get(self.name), "operands", None) == self.kernel.operands:
@@ -70,15 +86,25 @@ class _Definition:
             args, attrs = bound.args, {name: self._as_attr(name, value) for name, value in bound.kwargs.items()}
         if not self.guards.hold():
             self._freeze()
+        if is_observed():
+            self.guards.share(with_roots=True)
         kinds = tuple(map(_kind, attrs.values()))
         schema = self.variants.get(kinds) or self.variants.setdefault(kinds, copy.copy(self.schema))
-        if self.kernel.host:
+        if self.kernel.host or self.calls_back:
             attrs["line"] = user_line()
         result = self._record(schema, args, attrs)
-        if any(items for _, items in self.guards.containers) or self.guards.arrays or self.nested_numbers:
-            thread.log.cut()  # a frozen kernel cannot keep such state as it is now
-            self.guards.forget_changed()
+        if self.runs_at_once:
+            thread.log.cut()
+            self._accept_changes()
         return result
+
+    def _accept_changes(self) -> None:
+        """A kernel that changes its own state must really run each time, and is not frozen again for that."""
+        if not self.guards.hold():
+            self.guards.forget_changed()
+            if not (self.kernel.host or self.calls_back):
+                self.calls_back = self.runs_at_once = True
+                self.schema.kernels[XLA].host = True
 
     def _record(self, schema: Schema, args: Sequence[Any], attrs: dict[str, Any]) -> Any:
         try:
@@ -87,10 +113,10 @@ class _Definition:
             if thread.log.tracing:
                 raise failure.args[0] from None
         try:
-            self.real_inputs = [as_tensor(x).numpy() for x in args]
+            self.real_inputs[:] = [as_tensor(x).numpy() for x in args]
             return apply(schema, *args, **attrs)
         finally:
-            self.real_inputs = None
+            self.real_inputs.clear()
 
     def _as_attr(self, name: str, value: Any) -> Any:
         if isinstance(value, list) or type(value) is tuple:
@@ -102,12 +128,15 @@ class _Definition:
             )
         return value
 
-    def _infer(self, kernel: UserKernel, /, *types: Type, **attrs: Any) -> Type | tuple[Type, ...]:
-        try:
-            return kernel.result_types(types, attrs, self.real_inputs)
-        finally:
-            self.guards.forget_changed()
-            self.nested_numbers &= self.guards.watches_numbers()
+
+def _inference(kernel: UserKernel, real_inputs: list[np.ndarray]) -> Callable[..., Type | tuple[Type, ...]]:
+    """A schema's type rule. It does not hold the definition, which would then be freed only by the collector."""
+
+    @functools.lru_cache(256, typed=True)
+    def infer(*types: Type, **attrs: Any) -> Any:
+        return kernel.result_types(types, attrs, real_inputs)
+
+    return lambda *types, line="", **attrs: infer(*types, **attrs)  # one probe serves every line
 
 
 def _kind(value: Any) -> Any:

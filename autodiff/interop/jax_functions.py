@@ -1,16 +1,18 @@
 """`from_jax`: a function of JAX's as one of our ops, whose derivatives and batches are more such ops."""
 
 import importlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from autodiff.calls import wraps
-from autodiff.guards import Guards
+from autodiff.guards import Guards, Scope, is_observed
+from autodiff.retirement import RETIRED_BYTES, retire_with
 from autodiff.trees import flatten_any
 from backends.devices import runtime
 from gradients.flags import spread
@@ -22,7 +24,20 @@ from tape.recorder import apply, as_tensor, scalar
 from tape.tensor import Tensor
 from tape.types import PYTHON_SCALARS, Type, as_dtype, complex128, float64, type_of
 
-_traces: Cache[tuple[Guards, "_Function", Any]] = Cache(256)  # shared, so that wrapping again compiles nothing
+# There is no eager form to fall back on, and each trace is compiled. So an attribute that no code names causes none.
+SCOPE = Scope(items=math.inf, nbytes=math.inf, named_attributes=True, tensor_values=True)
+
+EXECUTABLE_BYTES = 1 << 20  # about what a small compiled function takes
+
+
+class _Trace(NamedTuple):
+    guards: Guards
+    function: "_Function"
+    nesting: Any
+    nbytes: int
+
+
+_traces: Cache[_Trace] = Cache(RETIRED_BYTES)  # in bytes. It is shared, so that wrapping again compiles nothing.
 
 
 def from_jax(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,6 +46,7 @@ def from_jax(f: Callable[..., Any]) -> Callable[..., Any]:
     `f` is traced, as by `jax.jit`: arrays and Python floats, nested in any way, are its inputs, and other arguments
     reach it as they are. It is traced in JAX's 64-bit mode, unless its float arrays are all narrower than that.
     """
+    traces: Cache[_Trace] = Cache(128)
 
     def converted(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = flatten_any((args, kwargs))
@@ -41,10 +57,15 @@ def from_jax(f: Callable[..., Any]) -> Callable[..., Any]:
         ]
         wide = _is_wide([x.type for x in given])
         key = (_kind(f), structure, wide, *kinds)
-        found = _traces.get(key)
-        if found is None or not found[0].hold():
-            found = _traces.put(key, _traced(f, structure, leaves, inputs, wide))
-        _, function, nesting = found
+        found = traces.get(key) or _traces.get(key)
+        if found is None or found.guards.is_blind or not found.guards.hold():
+            found = _traced(f, structure, leaves, inputs, wide)
+            _traces.put(key, found, found.nbytes)
+        if traces.get(key) is not found:
+            traces.put(key, found)
+        guards, function, nesting, _ = found
+        if is_observed():
+            guards.share()
         return nesting.unflatten(function(*map(_fitting, given, function.specs)))
 
     return wraps(f, "from_jax", converted)
@@ -104,7 +125,7 @@ def _fitting(x: Tensor, spec: Any) -> Tensor:
 
 def _traced(
     f: Callable[..., Any], structure: Any, leaves: Sequence[Any], inputs: Sequence[Tensor | None], wide: bool
-) -> tuple[Guards, "_Function", Any]:
+) -> _Trace:
     types, flags, nestings = [x.type for x in inputs if x is not None], [x is not None for x in inputs], []
     if any(type(type_.size) is not int for type_ in types):
         raise TraceError("a function from ad.from_jax needs every size. Give them all in the TensorSpec.")
@@ -117,10 +138,17 @@ def _traced(
 
     with jax.enable_x64(wide):
         specs = [jax.ShapeDtypeStruct(t.shape, jax.dtypes.canonicalize_dtype(t.dtype), weak_type=t.weak) for t in types]
-    guards = Guards([f, *[leaf for leaf, flag in zip(leaves, flags, strict=True) if not flag]])
-    function = _Function(flat, specs, wide, getattr(f, "__name__", "a function"))
+    name = getattr(f, "__name__", "a function")
+    guards = Guards(
+        {name: f, "an argument": tuple(x for x, flag in zip(leaves, flags, strict=True) if not flag)}, SCOPE
+    )
+    with guards.observing():
+        function = _Function(flat, specs, wide, name)
+    guards.close()
     guards.forget_changed()
-    return guards, function, nestings[0]
+    nbytes = max(guards.size, function.nbytes)
+    retire_with(guards, nbytes + EXECUTABLE_BYTES)
+    return _Trace(guards, function, nestings[0], nbytes + RETIRED_BYTES // 128)
 
 
 def _like(leaf: Any, array: Any) -> Any:
@@ -137,6 +165,7 @@ class _Function(Foreign):
             jaxpr = jax.make_jaxpr(function)(*specs)
         self.run = importlib.import_module("jax.extend.core").jaxpr_as_fun(jaxpr)  # late: it adds 50 ms to an import
         self.compiled = jax.jit(self.run)
+        self.nbytes = sum(getattr(constant, "nbytes", 0) for constant in jaxpr.consts)
         self.results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in jaxpr.out_avals]
         self.outputs = tuple(type_of(y.shape, as_dtype(y.dtype)) for y in self.results)
         self.derived: dict[Hashable, _Function] = {}

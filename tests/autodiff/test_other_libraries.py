@@ -191,3 +191,27 @@ def test_a_pytorch_model_uses_our_rules_and_the_values_of_the_forward_pass(strai
     assert torch.equal(torch.autograd.grad(result["kept"].sum(), x, retain_graph=True)[0], result["kept"] / x)
     (5 * result["rules"]).sum().backward()
     assert torch.equal(x.grad, 5 * x + 1)
+
+
+def test_from_jax_follows_the_attributes_that_its_code_reads_and_no_others():
+    class Model:
+        gain = 1.0
+
+        def __init__(self):
+            self.losses, self.table = [], {"shift": 0.0}
+
+        def __call__(self, x):
+            traces.append(1)
+            self.table["shape"] = x.shape
+            return x * self.gain + self.table["shift"]
+
+    model, traces = Model(), []
+    f, results = ad.from_jax(model), []
+    for change in (
+        lambda: model.losses.append(1),
+        lambda: setattr(model, "gain", 2),
+        lambda: model.table.update(shift=3),
+    ):
+        results.append(f(1.0).item())
+        change()
+    assert ([*results, f(1.0).item()], len(traces)) == ([1, 1, 2, 5], 3)

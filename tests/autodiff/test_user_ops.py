@@ -1,4 +1,8 @@
+import collections
+import itertools
 import math
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -262,3 +266,72 @@ def test_a_custom_gradients_body_may_use_numpy_for_first_derivatives_only():
     w = ad.Variable(2.0)
     with ad.GradientTape(), pytest.raises(ad.GradientError, match="would lose"):
         ad.custom_gradient(lambda x: (np.asarray(x * w), lambda grad: grad))(X)
+
+
+def pipeline(xp, x):
+    return x if xp is np else x * 1
+
+
+@pytest.mark.parametrize("host", [False, True])
+@pytest.mark.parametrize("wrap", [lambda f: f, ad.jit])
+def test_a_kernel_sees_whatever_state_it_can_reach_as_it_was_when_called(backend, host, wrap):
+    class Settings:
+        gain = 1.0
+
+    settings, table, offset = Settings(), collections.UserDict(shift=0.0), np.zeros(3)
+
+    def shifted(x):
+        return x + table["shift"] + offset
+
+    op = wrap(ad.define_op("Affine", host=host)(lambda xp, x: shifted(x) * settings.gain))
+    results = [op(X)]
+    for change in (lambda: setattr(settings, "gain", 2.0), lambda: table.update(shift=1.0), lambda: offset.fill(3)):
+        change()
+        results.append(op(X))
+    assert_allclose(results, [X, 2 * X, 2 * (X + 1), 2 * (X + 4)])
+
+
+@pytest.mark.parametrize("host", [False, True])
+def test_a_kernel_sees_a_variable_as_it_was_when_called(backend, host):
+    w = ad.Variable(1.0)
+    op = ad.define_op("Weighted", host=host)(lambda xp, x: x * w.numpy())
+    first = op(X)
+    w.assign(2.0).block_until_ready()
+    assert_allclose([op(X), first], [2 * X, X])
+
+
+@pytest.mark.parametrize("source", [np.random.default_rng(0).random, itertools.count().__next__, time.perf_counter])
+@pytest.mark.parametrize("wrap", [lambda f: f, ad.jit])
+def test_a_kernel_with_state_of_its_own_runs_on_every_call(backend, source, wrap):
+    op = wrap(ad.define_op("Noisy")(lambda xp, x: x + source()))
+    assert len({op(X)[0].item() for _ in range(5)}) == 5
+
+
+def test_a_kernel_that_uses_only_code_and_constants_waits_for_its_neighbours(bessel):
+    op = ad.define_op("Turned")(lambda xp, x: pipeline(xp, x) * np.pi * GAIN + math.sqrt(2))
+    before = ad.counters()
+    y = op(bessel(op(X), order=1))
+    assert ad.counters() == before and y.shape == X.shape
+
+
+def batch_op(batch):
+    op = ad.define_op("Batch")(lambda xp, w: xp.sum(batch * w))
+    ad.register_gradient("Batch")(lambda op, grad: grad * batch.sum())
+    return op
+
+
+@pytest.mark.parametrize("make", [batch_op, lambda batch: ad.from_jax(lambda w: (batch * w).sum())])
+@pytest.mark.parametrize("wrap", [lambda f: f, ad.jit])
+def test_the_closures_of_earlier_batches_are_freed(make, wrap):
+    batches = []
+    for step in range(8):
+        batches.append(weakref.ref(batch := np.full(2_200_000, float(step))))
+        assert wrap(ad.grad(make(batch)))(1.0) == step * batch.size
+    assert [batch() is None for batch in batches[:4]] == [True] * 4
+
+
+def test_a_graph_keeps_its_kernel_however_often_the_op_is_defined_again():
+    graph = ad.trace(batch_op(np.ones(2_200_000)), 1.0)
+    for _ in range(3):
+        batch_op(np.zeros(2_200_000))
+    assert graph(2.0) == 4_400_000
