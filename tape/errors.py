@@ -3,14 +3,16 @@
 import linecache
 import os
 import sys
-import sysconfig
 from types import FrameType, TracebackType
 
 import numpy
 
 _ROOT = os.path.dirname(os.path.dirname(__file__))
 OUR_FOLDERS = tuple(os.path.join(_ROOT, name, "") for name in ("autodiff", "tape", "gradients", "backends"))
-INSTALLED_FOLDERS = (*OUR_FOLDERS, *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_DEPENDENCIES = {
+    *["fsspec", "hypothesis", "jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum", "pygraphviz", "scipy", "torch"],
+    *sys.stdlib_module_names,
+}
 _NOT_THE_USERS = (*OUR_FOLDERS, os.path.join(os.path.dirname(numpy.__file__), ""))
 
 
@@ -57,7 +59,8 @@ def hide_our_frames(error: BaseException) -> None:
     entry, ours = error.__traceback__, False
     while entry is not None:
         file = entry.tb_frame.f_code.co_filename
-        ours = file.startswith(OUR_FOLDERS) or (ours and file.startswith(INSTALLED_FOLDERS))
+        package = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        ours = file.startswith(OUR_FOLDERS) or (ours and package in _DEPENDENCIES)
         kept += [] if ours else [entry]
         entry = entry.tb_next
     for entry in reversed(kept):
