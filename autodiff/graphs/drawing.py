@@ -154,7 +154,13 @@ class _Picture:
 @functools.cache
 def _graphviz() -> Any:
     """Loaded late, since only pictures need it. Its old Fontconfig warns once about newer systems' settings."""
-    import pygraphviz  # noqa: PLC0415
+    try:
+        import pygraphviz  # noqa: PLC0415
+    except ImportError as error:
+        raise ImportError(
+            'drawing a graph needs pygraphviz. Run `pip install pygraphviz`, or install the "notebook" extra. '
+            "print(graph) lists the ops without it."
+        ) from error
 
     with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as errors:
         try:

@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import glob
 import os
+import posixpath
 import shutil
 import uuid
 from typing import Any
@@ -39,14 +41,30 @@ def replace(path: Path, data: bytes) -> None:
     if system is None:
         _replace_local(inner, data)
         return
-    temporary = f"{inner}.{uuid.uuid4().hex}.tmp"
+    if os.fsdecode(path).endswith("/") or system.isdir(inner):  # `mv` would put the temporary file inside it
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    temporary = posixpath.join(posixpath.dirname(inner), _temporary_name())
     try:
         system.pipe_file(temporary, data)
-        system.mv(temporary, inner)
+        _move(system, temporary, inner)
     except BaseException:
         with contextlib.suppress(Exception):
             system.rm_file(temporary)
         raise
+
+
+def _temporary_name() -> str:
+    return f".{uuid.uuid4().hex}.tmp"
+
+
+def _move(system: Any, source: str, target: str) -> None:
+    """fsspec's generic `mv` takes the source as a glob. File systems that cannot copy have a literal `mv` instead."""
+    if glob.has_magic(source):
+        with contextlib.suppress(NotImplementedError):
+            system.cp_file(source, target)
+            system.rm_file(source)
+            return
+    system.mv(source, target)
 
 
 def _replace_local(path: str, data: bytes) -> None:
@@ -58,7 +76,7 @@ def _replace_local(path: str, data: bytes) -> None:
     if exists and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
     target = os.path.realpath(path)  # a symbolic link stays, and what it points to is replaced
-    temporary = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.tmp")
+    temporary = os.path.join(os.path.dirname(target), _temporary_name())
     try:
         with open(temporary, "xb") as file:
             if exists:

@@ -7,6 +7,7 @@ from importlib import resources
 from pathlib import Path
 
 import jax
+import fsspec
 import jsonschema
 import numpy as np
 import pytest
@@ -271,6 +272,26 @@ def test_urls_go_through_fsspec(graph, tmp_path):
         graph.gradient().save(url)
         graph.save(url)
         assert ad.load(url) == graph
+
+
+@pytest.mark.parametrize("name", ["what?.json", "loss[lr=0.1].json", "*.json", "run[1]/g.json", "any*/g?.json"])
+def test_a_url_is_never_taken_as_a_glob(graph, name, tmp_path):
+    memory, folder = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    others = {f"{folder}/{other}": b"kept" for other in ("whatX.json", "lossl.json", "run1/g.json", "anyone/g1.json")}
+    memory.pipe(others)
+    graph.gradient().save(f"memory:/{folder}/{name}")
+    graph.save(f"memory:/{folder}/{name}")
+    assert ad.load(f"memory:/{folder}/{name}") == graph
+    stored = {path: memory.cat_file(path) for path in memory.find(folder)}
+    assert stored == others | {f"{folder}/{name}": graph.to_json().encode()}
+
+
+@pytest.mark.parametrize("url", ["memory://folder", "memory://folder/", "memory://folder/new/"])
+def test_saving_onto_a_folder_is_refused(graph, url):
+    graph.save("memory://folder/g.json")
+    with pytest.raises(IsADirectoryError, match="memory://folder"):
+        graph.save(url)
+    assert fsspec.filesystem("memory").find("/folder") == ["/folder/g.json"]
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(graph, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
+from tests.probes import python
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -59,3 +60,18 @@ def test_a_long_graph_with_no_repeats_is_shown_in_blocks():
     blocks = boxes(ad.trace(wander, np.ones(2))._repr_svg_(), "forward")
     assert len(blocks) <= 20
     assert sum(int(block[0].split()[0]) for block in blocks) == 2000
+
+
+def test_without_pygraphviz_only_drawing_fails_and_says_what_to_install():
+    script = """
+        import sys
+        sys.modules["pygraphviz"] = None
+        import autodiff as ad
+
+        graph = ad.trace(ad.sin, 1.0)
+        print(graph.gradient())
+        graph.to_svg()
+    """
+    result = python(script, check=False)
+    assert "Cos" in result.stdout
+    assert "ImportError: drawing a graph needs pygraphviz. Run `pip install pygraphviz`" in result.stderr
