@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import repeat
 from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -29,11 +30,22 @@ class Cut(NamedTuple):
     pending: bytes | None  # and whether it has yet to be computed, if some ops have run already
 
 
+Store = Callable[[Sequence[int], Sequence[Any]], None]  # gives the Values at some positions their data
+
+
 class Executor(Protocol):
     """The log's one way up, to the backends. `autodiff` sets it once."""
 
-    def execute(self, cut: Cut, data: list[Any], undo: list[Callable[[], None]]) -> tuple[Sequence[int], Sequence[Any]]:
-        """The positions and data of the pending nodes that are held. Writes into `data` are noted in `undo`."""
+    def execute(
+        self, cut: Cut, data: list[Any], undo: list[Callable[[], None]], store: Store | None = None
+    ) -> tuple[Sequence[int], Sequence[Any]]:
+        """The positions and data of the pending nodes that are held. Writes into `data` are noted in `undo`.
+
+        A run that cannot be undone hands those to `store` itself, even after Ctrl-C has left this call.
+        """
+
+    def wait(self) -> None:
+        """Let any such run end."""
 
     def hurry(self, nodes: list[Node], data: Iterable[Any], results: list[Any]) -> bool:
         """Append the results of some light nodes to those of the nodes before them, or decline."""
@@ -72,6 +84,8 @@ def hurry(log: Log) -> bool:
 
 def run(log: Log) -> None:
     """Compute the pending Values that something holds. The log must then start afresh."""
+    if log.partly_computed:
+        executor.wait()
     log.entered.clear()  # it would count as a holder
     values, nodes, stretch = log.values, log.nodes, log.stretch
     if stretch is None:
@@ -80,21 +94,28 @@ def run(log: Log) -> None:
         parts = tuple(nodes[: stretch.start]), stretch, tuple(nodes[stretch.end :])
     partly, log.hurried = log.partly_computed or bool(log.hurried), []
     log.partly_computed = True
-    _execute(log, values, nodes, parts, held_flags(values), partly)
+    _execute(log, values, nodes, parts, held_flags(values), partly, partial(_store, values))
+
+
+def _store(values: list[Value], positions: Sequence[int], data: Sequence[Any]) -> None:
+    deque(map(_set_data, map(values.__getitem__, positions), data), 0)  # one step, for Ctrl-C
 
 
 def run_snapshot(log: Log) -> None:
     """The same, for the log of another thread, which may be appending and must find it as it was."""
+    executor.wait()
     values, nodes = log.values, log.nodes
     held = held_flags(values)
     values, nodes = values[: len(held)], nodes[: len(held)]
     # Inputs must survive for the owner's own cut, and the newest Value may be half recorded.
     held = bytes([flag or x.data is not log or x is values[-1] for x, flag in zip(values, held, strict=True)])
     log.partly_computed = True
-    _execute(log, values, nodes, (tuple(nodes),), held, True)
+    _execute(log, values, nodes, (tuple(nodes),), held, True, None)
 
 
-def _execute(log: Log, values: list[Value], nodes: list[Node], parts: tuple, held: bytes, partly: bool) -> None:
+def _execute(
+    log: Log, values: list[Value], nodes: list[Node], parts: tuple, held: bytes, partly: bool, store: Store | None
+) -> None:
     data = list(map(_data, values))
     if crossings.several and crossings.is_overheard(log):
         crossings.note_ancestors(values, nodes, held)
@@ -102,8 +123,8 @@ def _execute(log: Log, values: list[Value], nodes: list[Node], parts: tuple, hel
     undo: list[Callable[[], None]] = []
     computed: Sequence[int] = ()
     try:
-        computed, results = executor.execute(cut, data, undo)
-        deque(map(_set_data, map(values.__getitem__, computed), results), 0)  # one step, for Ctrl-C
+        computed, results = executor.execute(cut, data, undo, store)
+        _store(values, computed, results)
     except BaseException:
         if not computed or values[computed[0]].data is log:
             for restore in reversed(undo):
