@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from backends import planner
 from backends.devices import device_name, devices
-from backends.programs import executables
+from backends.executables import executables
 from backends.settings import checked_mode, settings, totals
 from tape import cuts
 from tape.log import thread

@@ -5,7 +5,8 @@ the schema names and returns the schema's dtype. Half-precision operands reach i
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -37,6 +38,8 @@ class Kernel:
         halves: it takes float16 and bfloat16 as they are.
         host: it is Python code, which an XLA program has to call back.
         library: XLA is no faster on a large array, as when both call LAPACK.
+        range_check: it fails just when it would on the least or the greatest element of its one operand, on either
+            backend. A device can then report the failure later, from those two.
     """
 
     binder: Binder
@@ -44,6 +47,7 @@ class Kernel:
     halves: bool = False
     host: bool = False
     library: bool = False
+    range_check: bool = False
 
 
 def binder(*names: str | Schema, backend: str | None = None, **traits: Any) -> Callable[[F], F]:
@@ -113,6 +117,7 @@ def conformed(result: Any, signature: Signature) -> Any:
 
 class _Lowering(threading.local):
     ok: Any = None  # whether every check so far holds, in the XLA program being built; None if it has none
+    platform: str | None = None  # what that program is for; None if it is exported, or is part of one of JAX's
     loops = 0  # how many loops the op being lowered is inside
     fences = 0
     fenced_loop = False
@@ -121,11 +126,35 @@ class _Lowering(threading.local):
 lowering = _Lowering()
 
 
+@contextmanager
+def lowering_for(platform: str) -> Iterator[None]:
+    outer, lowering.platform = lowering.platform, platform
+    try:
+        yield
+    finally:
+        lowering.platform = outer
+
+
 def fence(arrays: T) -> T:
     """The same arrays, which XLA will not fuse with what makes them."""
     lowering.fences += 1
     lowering.fenced_loop |= lowering.loops > 0
     return lax.optimization_barrier(arrays)
+
+
+def by_platform(default: Bound, *, cpu: Bound | None = None, tpu: Bound | None = None) -> Bound:
+    """One of several formulations, by the platform being lowered for. They give equal types, and have no checks.
+
+    A tensor's device does not tell: host ops join a device's program, and an exported program is for several.
+    """
+    special = {platform: function for platform, function in (("cpu", cpu), ("tpu", tpu)) if function is not None}
+
+    def chosen(*operands: Array) -> Any:
+        if lowering.platform is None:
+            return lax.platform_dependent(*operands, default=default, **special)
+        return special.get(lowering.platform, default)(*operands)
+
+    return chosen if special else default
 
 
 def require(xp: Any, holds: Array, error: Callable[[], Exception]) -> None:

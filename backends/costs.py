@@ -48,7 +48,7 @@ def _op_saving(signature: Signature) -> float:
     sizes = [type_.nbytes for type_ in (*signature.inputs, *signature.outputs)]
     if schema.kind == "movement":  # a view costs nothing, and indexing touches only the part that it names
         sizes = sizes[1:-1] if "add" in signature.attrs else sizes[-1:] if schema.selects else []
-    if signature.outputs[0].device != HOST:
+    if _is_on_device(signature):
         return kernel.passes * (NUMPY_CALL + ACCELERATOR_BYTE * sum(sizes))
     hand_off = XLA_PRODUCT if schema is MATMUL and sum(sizes) > PRODUCT_BYTES else 0
     traffic = 0 if kernel.library else min(kernel.passes, MAX_PASSES) * max(sum(sizes) - CACHED_BYTES, 0)
@@ -63,7 +63,19 @@ def saving(graph: Graph) -> float:
     call += XLA_BYTE * sum(op.nbytes for op in arrays if op.type.device == HOST)
     products = [node[0] for node in graph.body if node[0].schema is MATMUL and node[0].type.device == HOST]
     call += XLA_WAKING * min(WAKINGS, sum(op.nbytes + op.inputs[0].nbytes > WAKING_BYTES for op in products))
-    return sum([op_saving(node[0]) for node in graph.body]) - call
+    return sum([op_saving(node[0]) for node in graph.body]) + ACCELERATOR_BYTE * _transferred(graph) - call
+
+
+def _transferred(graph: Graph) -> int:
+    """The bytes that only NumPy moves for a device's views and slices: the whole operand down, and the result up."""
+    nodes = graph.nodes
+    moves = {p for p, node in enumerate(nodes) if node[0].schema.kind == "movement" and _is_on_device(node[0])}
+    inputs = {operand for p in moves for operand in nodes[p][1:] if operand < graph.arity}
+    return sum(nodes[p][0].nbytes for p in inputs | moves.intersection(graph.outputs) if _is_on_device(nodes[p][0]))
+
+
+def _is_on_device(op: Signature) -> bool:
+    return op.outputs[0].device != HOST
 
 
 def runs_inline(graph: Graph) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from backends.folding import constant_bytes
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import Failure
 from tape.graph import Graph
@@ -82,7 +83,10 @@ class Custom:
 
     def _run(self, graph: Graph, inputs: list[Any]) -> list[Any]:
         found = self.presented.get(graph)
-        shown, slots = found or self.presented.put(graph, self.present(graph), graph_weight(len(graph.nodes)))
+        if found is None:
+            weight = graph_weight(len(graph.nodes), constant_bytes(graph))
+            found = self.presented.put(graph, self.present(graph), weight)
+        shown, slots = found
         contents = []
         for x, type_ in zip(inputs, graph.input_types, strict=True):
             buffer = self.put(np.asarray(x, type_.dtype) if type_.device == HOST else x, self.name)

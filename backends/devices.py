@@ -3,10 +3,11 @@
 A name stands for one of JAX's devices ("gpu:1"), for a group of them ("gpu:0+gpu:1"), or for a custom device.
 """
 
+import contextlib
 import functools
 import importlib
 import os
-import weakref
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from backends.custom import Buffer, Custom
+from backends.threads import wait
+from backends.unchecked import Unchecked, subject_to, verified
 from tape.errors import Failure
 from tape.types import HOST
 
@@ -23,12 +26,17 @@ from tape.types import HOST
 class _Runtime:
     started = False
     usable = True  # false in a child that was forked after the start: XLA would hang there
-    latest: list[weakref.ref] = []  # noqa: RUF012  # the results of the last program, perhaps still running
+    platforms: tuple[str, ...] = ()  # those that have been asked for their devices
+
+
+class NoHostDevice(RuntimeError):
+    """JAX was started without its CPU platform, so XLA cannot work on the host."""
 
 
 runtime = _Runtime()
 customs: dict[str, Custom] = {}
 groups: dict[str, Mesh] = {}
+launching = threading.RLock()  # devices of a group that got two programs in different orders would wait for each other
 
 
 @functools.cache
@@ -37,6 +45,7 @@ def _by_name() -> dict[str, Any]:
     runtime.started = True
     found, counts = {}, Counter[Any]()
     platforms = importlib.import_module("jax.extend.backend").backends()  # late: it adds 50 ms to an import
+    runtime.platforms = tuple(platforms)
     for platform in sorted(platforms, key=lambda platform: platform != "cpu"):
         for device in jax.devices(platform):
             kind, process = device.platform.lower(), device.process_index
@@ -59,6 +68,7 @@ def devices(kind: str | None = None) -> list[str]:
     After `ad.distributed.initialize`, those of every process, in the same order in each.
     """
     names = [*[HOST if name == "cpu:0" else name for name in _by_name()], *customs]
+    names = names if has_host_device() else [HOST, *names]
     return [name for name in names if kind is None or name.partition(":")[0] == kind.replace("cuda", "gpu")]
 
 
@@ -106,8 +116,17 @@ def group_name(members: Sequence[Any]) -> str:
     return name
 
 
+def has_host_device() -> bool:
+    return HOST in _local()
+
+
 def jax_device(name: str) -> Any:
     """JAX's object for a device, or for the first of a group."""
+    if name == HOST and not has_host_device():
+        raise NoHostDevice(
+            "JAX has no CPU device, which XLA needs for work on the host and for ops that call Python. "
+            "Add it to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu."
+        )
     return groups[name].devices[0] if name in groups else _local()[name]
 
 
@@ -134,14 +153,21 @@ class Distant:
 
 
 def put(data: Any, device: str, axis: int | None = None) -> Any:
-    """Data, on a device. In a group it is split along `axis`, which must divide evenly."""
+    """Data, on a device. In a group it is split along `axis`, which must divide evenly.
+
+    No two of JAX's arrays that this gives share memory, so an array's holders are all that can see it donated.
+    """
+    if type(data) is Unchecked:
+        if device != HOST and device not in customs and runtime.usable:
+            return subject_to(data.checks, put(data.array, device, axis))
+        data = verified(data)
     if type(data) is Buffer and data.custom is not customs.get(device):
         data = fetch(data)
     if type(data) in (Failure, Buffer):
         return data
     if device in customs:
         return customs[device].copy_on(data)
-    if not runtime.usable:
+    if not runtime.usable or (device == HOST and not has_host_device()):
         return fetch(data)
     sharding = sharding_of(device, axis)
     array = data.array if type(data) is Distant else data
@@ -149,12 +175,15 @@ def put(data: Any, device: str, axis: int | None = None) -> Any:
         if device in groups and getattr(array.sharding, "mesh", None) == groups[device]:
             return wrapped(_laid_out(array, sharding))
         data = _whole(array)
+    elif isinstance(array, jax.Array) and array.sharding == sharding:
+        return array
+    alias = False if isinstance(data, jax.Array) else None
     with jax.enable_x64(True):
         if device in groups and axis is None and isinstance(data, jax.Array):  # one `device_put` would wait for it
-            copies = [jax.device_put(data, member) for member in groups[device].local_devices]
+            copies = [jax.device_put(data, member, may_alias=alias) for member in groups[device].local_devices]
             return jax.make_array_from_single_device_arrays(data.shape, sharding, copies)
         if sharding.is_fully_addressable:
-            return jax.device_put(data, sharding)
+            return jax.device_put(data, sharding, may_alias=alias)
         # Each process takes its own parts. `device_put` would first send them all round to compare them.
         whole = np.asarray(data)
         return wrapped(jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__))
@@ -173,7 +202,7 @@ def _whole(array: Any) -> Any:
 
 
 def _laid_out(array: Any, sharding: Any) -> Any:
-    with jax.enable_x64(True):
+    with launching, jax.enable_x64(True):
         return array if array.sharding.is_equivalent_to(sharding, array.ndim) else jax.device_put(array, sharding)
 
 
@@ -181,12 +210,17 @@ def fetch(data: Any) -> Any:
     """Data as the NumPy backend takes it. An XLA array on the CPU is not copied."""
     if type(data) is Buffer:
         return data.fetched()
+    data = verified(data)
     return np.asarray(data) if isinstance(data, jax.Array) or type(data) is Distant else data
 
 
 def _finish_programs() -> None:
     """A child can read finished arrays, and would wait forever for unfinished ones."""
-    jax.block_until_ready([reference() for reference in runtime.latest])
+    wait()
+    for platform in runtime.platforms if runtime.usable else ():
+        for array in jax.live_arrays(platform):
+            with contextlib.suppress(RuntimeError):  # its program has failed, or another thread has just donated it
+                array.block_until_ready()
 
 
 def _leave_runtime() -> None:

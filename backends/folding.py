@@ -1,16 +1,20 @@
 """Working out, once, what depends on no input: small arrays, and masks such as a triangle's or a slice's."""
 
+import numpy as np
+
 from backends.numpy import QUIET, Plan
-from tape.graph import Builder, Graph, extract
+from backends.rewrites import Writer
+from tape.graph import Graph, extract
 from tape.ops.arithmetic import NOT_EQUAL, WHERE
 from tape.ops.creation import SIZE
 from tape.ops.indexing import SLICE_UPDATE
 from tape.ops.shapes import BROADCAST
 from tape.schema import ITEM, signature
 from tape.tracing import CONSTANT
-from tape.types import HOST
+from tape.types import HOST, Type
 
 SMALL_BYTES, MASK_BYTES = 1 << 10, 16 << 20  # of one array, and of all the masks of a program
+COMPACTED_BYTES = 1 << 16  # a larger mask that repeats along an axis is kept once, and broadcast
 
 
 def folded(graph: Graph) -> Graph:
@@ -35,10 +39,10 @@ def folded(graph: Graph) -> Graph:
     if not chosen:
         return graph
     arrays = dict(zip(chosen, QUIET.copy().run(Plan(extract(nodes, [], chosen, effects=False)), []), strict=True))
-    builder, moved = Builder(nodes[: graph.arity]), list(range(graph.arity))
+    builder, moved = Writer(nodes[: graph.arity]), list(range(graph.arity))
     for position, (op, *operands) in enumerate(graph.body, graph.arity):
         if position in arrays:
-            moved.append(builder.add((signature(CONSTANT, (), type=op.type, data=arrays[position].tobytes()),)))
+            moved.append(_constant(builder, arrays[position], op.type))
         elif (
             op.schema is WHERE
             and operands[0] in arrays
@@ -49,3 +53,17 @@ def folded(graph: Graph) -> Graph:
         else:
             moved.append(builder.add((op, *map(moved.__getitem__, operands))))
     return builder.graph([moved[position] for position in graph.outputs]).pruned()
+
+
+def _constant(writer: Writer, array: np.ndarray, type_: Type) -> int:
+    if array.nbytes > COMPACTED_BYTES:
+        for axis in range(array.ndim):
+            first = array.take([0], axis)
+            array = first if (array == first).all() else array
+    stored = type_ if array.shape == type_.shape else type_.with_shape(array.shape)
+    return writer.shaped(BROADCAST, writer.op(CONSTANT, type=stored, data=array.tobytes()), type_.shape)
+
+
+def constant_bytes(graph: Graph) -> int:
+    """The size of the arrays that a graph holds, in its loops and branches too."""
+    return sum(op.nbytes for op in set(graph.signatures()) if op.schema is CONSTANT)

@@ -10,15 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from backends.binding import NUMPY, XLA, Array, bind, conformed, fence, lowering
+from backends.devices import jax_device
 from backends.numpy import QUIET
 from tape.graph import Graph
 from tape.ops.indexing import SLICE, SLICE_UPDATE
 from tape.schema import ITEM, Signature
+from tape.types import HOST, Type, float32, float64
 
 # XLA's fusion copies cheap producers into each consumer, which is exponential on an unrolled loop:
 # a pendulum's gradient ran in 0.5 ms at 85 steps and 5 s at 100. Barriers bound what one fusion can span.
 BARRIER_INTERVAL = 64
 SAFE_NODES, SAFE_BYTES = 200, 1 << 15  # a graph this short needs none, if copying its ops is cheap
+
+
+class UntraceableKernel(TypeError):
+    """JAX cannot trace a user's kernel. That is no fault of the compiler's, and NumPy can still run it."""
+
+
+def calls_back(op: Signature) -> bool:
+    return XLA in op.schema.kernels and op.schema.kernels[XLA].host
+
+
+def can_fail(op: Signature) -> bool:
+    """Whether the op itself, apart from any graphs in it, can lower a program's flag."""
+    return "line" in op.attrs or calls_back(op)
 
 
 @contextmanager
@@ -72,9 +87,14 @@ def _is_short(graph: Graph) -> bool:
 def _lower_op(signature: Signature, operands: list[Array]) -> Any:
     if signature.schema is ITEM:
         return operands[0][signature.attrs["index"]]
-    if signature.schema.kernels[XLA].host:
+    if calls_back(signature):
         return _call_back(signature, operands)
-    return conformed(bind(signature, XLA)(*operands), signature)
+    try:
+        return conformed(bind(signature, XLA)(*operands), signature)
+    except TypeError as error:
+        if signature.schema.user_defined:
+            raise UntraceableKernel(*error.args) from error.__cause__
+        raise
 
 
 def with_flag(function: Callable[..., Any], ok: Array, *arguments: Any) -> tuple[Array, Any]:
@@ -92,10 +112,24 @@ def _call_back(signature: Signature, operands: list[Array]) -> Any:
 
     Arrays cross as bytes: the call comes on one of XLA's threads, where JAX would narrow float64.
     """
-    function = bind(signature, NUMPY)
+    function, in_pairs = bind(signature, NUMPY), lowering.platform == "tpu"
+    if lowering.platform is not None:
+        jax_device(HOST)  # JAX hands the arrays over on its CPU device, so this raises now if there is none
+
+    def encoded(xp: Any, x: Array) -> Array:
+        if in_pairs and x.dtype == float64:  # a TPU cannot give the bits of a float64, but can those of two float32
+            high = x.astype(float32)
+            x = xp.stack([high, xp.where(xp.isfinite(high), x - high, 0).astype(float32)])
+        return xp.ravel(x).view(np.uint8)
+
+    def decoded(buffer: Array, type_: Type) -> Array:
+        if in_pairs and type_.dtype == float64:
+            high, low = buffer.view(float32).astype(float64).reshape(2, *type_.shape)
+            return high + low
+        return buffer.view(type_.dtype).reshape(type_.shape)
 
     def on_host(ok: Any, *buffers: Any) -> tuple[np.ndarray, ...]:
-        arrays = [np.asarray(b).view(t.dtype).reshape(t.shape) for b, t in zip(buffers, signature.inputs, strict=True)]
+        arrays = [np.asarray(decoded(np.asarray(b), t)) for b, t in zip(buffers, signature.inputs, strict=True)]
         try:
             result = QUIET.copy().run(function, *arrays) if np.asarray(ok) else None
         except Exception:  # the planner runs the program again on NumPy, which raises it properly
@@ -103,10 +137,10 @@ def _call_back(signature: Signature, operands: list[Array]) -> Any:
         if result is None:
             return np.array(False), *[np.zeros(t.nbytes, np.uint8) for t in signature.outputs]
         results = [result] if signature.items is None else result
-        return np.array(True), *[np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in results]
+        return np.array(True), *[QUIET.copy().run(encoded, np, np.asarray(x)) for x in results]
 
     shapes = [jax.ShapeDtypeStruct((), bool), *[jax.ShapeDtypeStruct((t.nbytes,), np.uint8) for t in signature.outputs]]
     ok = jnp.array(True) if lowering.ok is None else lowering.ok
-    lowering.ok, *buffers = jax.pure_callback(on_host, shapes, ok, *[jnp.ravel(x).view(np.uint8) for x in operands])
-    results = tuple(b.view(t.dtype).reshape(t.shape) for b, t in zip(buffers, signature.outputs, strict=True))
+    lowering.ok, *buffers = jax.pure_callback(on_host, shapes, ok, *[encoded(jnp, x) for x in operands])
+    results = tuple(map(decoded, buffers, signature.outputs))
     return results[0] if signature.items is None else results

@@ -1,19 +1,16 @@
 """A graph on a group of devices: one program, which XLA partitions to suit the layout of its inputs."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from backends.devices import Distant, groups, put, sharding_of, wrapped
-from backends.lowering import lower, pinned_settings, with_flag
+from backends.devices import Distant, groups, launching, put, sharding_of, wrapped
+from backends.unchecked import Unchecked
 from backends.xla import Executable
 from tape.graph import Graph
 from tape.ops.sharding import SHARD
 from tape.schema import INPUT, TO_DEVICE
-
-_launching = threading.RLock()  # devices that got two programs in different orders would wait for each other
 
 
 def split_axis(graph: Graph, position: int) -> int | None:
@@ -25,7 +22,9 @@ def split_axis(graph: Graph, position: int) -> int | None:
 
 
 def unwrapped(data: Any) -> Any:
-    return data.array if type(data) is Distant else data
+    while type(data) in (Distant, Unchecked):
+        data = data.array
+    return data
 
 
 def layout(array: Any) -> int | None:
@@ -37,7 +36,7 @@ def layout(array: Any) -> int | None:
 
 
 class Partitioned:
-    """Calling it starts every device, and waits for none unless the graph has checks. It is compiled per layout."""
+    """Calling it starts every device, and waits for none unless the graph has a flag. It is compiled per layout."""
 
     def __init__(self, graph: Graph, device: str, compile: Callable[..., Executable]) -> None:
         self.graph, self.device, self.compile = graph, device, compile
@@ -50,16 +49,12 @@ class Partitioned:
         for position, (op, *operands) in enumerate(graph.body, graph.arity):
             if op.schema is SHARD and graph.nodes[operands[0]][0].schema is TO_DEVICE:
                 self.arriving[graph.nodes[operands[0]][1]] = split_axis(graph, position)
-        if any(op.schema.user_defined for op in graph.signatures()):  # so that the planner hears now if JAX refuses
-            with pinned_settings():
-                specs = [jax.ShapeDtypeStruct(type_.shape, type_.dtype) for type_ in graph.input_types]
-                jax.eval_shape(lambda *inputs: with_flag(lower, None, graph, inputs), *specs)
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
         arguments, axes = list(inputs), list(map(self.arriving.get, range(len(inputs))))
         for index in self.resident:
             axes[index] = layout(unwrapped(inputs[index]))
-        with _launching:
+        with launching:
             for index in self.arrays:
                 arguments[index] = unwrapped(put(inputs[index], self.device, axes[index]))
             executable = self.executables.get(tuple(axes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -14,8 +15,9 @@ from backends.immediate import run_immediately
 from backends.numpy import QUIET, Undo
 from backends.programs import Program
 from backends.settings import settings, totals
+from backends.threads import wait as wait
 from tape.cache import Cache, Sights, graph_cache, graph_weight
-from tape.cuts import Cut
+from tape.cuts import Cut, Store
 from tape.graph import Node
 from tape.schema import INPUTS, input_node
 from tape.types import OPAQUE
@@ -25,7 +27,7 @@ _sights = Sights()
 _signature, _light, _nbytes = itemgetter(0), attrgetter("light"), attrgetter("nbytes")
 
 
-def execute(cut: Cut, data: list[Any], undo: Undo) -> tuple[Sequence[int], Sequence[Any]]:
+def execute(cut: Cut, data: list[Any], undo: Undo, store: Store | None = None) -> tuple[Sequence[int], Sequence[Any]]:
     """Run a cut: the positions of the pending nodes that are held, and their data."""
     program = programs.get(cut)
     if program is None:
@@ -35,7 +37,7 @@ def execute(cut: Cut, data: list[Any], undo: Undo) -> tuple[Sequence[int], Seque
         if runs is not None and runs < costs.TIDY_RUNS and hurry(nodes, data, results):
             kept = [p for p in compress(range(len(nodes)), cut.held) if nodes[p][0].schema not in INPUTS]
             return kept, list(map(results.__getitem__, kept))
-        program = Program(nodes, cut.held, runs or 0)
+        program = Program(nodes, cut.held, partial(programs.grow, cut), runs or 0)
         programs.put(cut, program, graph_weight(len(nodes) + len(program.graph.nodes)))
     if program.idle:
         return (), ()
@@ -43,7 +45,8 @@ def execute(cut: Cut, data: list[Any], undo: Undo) -> tuple[Sequence[int], Seque
         check()
     if settings.witness is not None:
         settings.witness(program.nodes, program)
-    return program.results, program.run(data, undo)
+    computed = program.run(data, undo, store)
+    return ((), ()) if computed is None else (program.results, computed)
 
 
 def _nodes_of(cut: Cut) -> tuple[Node, ...]:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -12,35 +16,58 @@ import numpy as np
 from backends import costs
 from backends.binding import NUMPY, Bound
 from backends.cancellation import scopes
-from backends.devices import customs, fetch, groups, put, runtime
+from backends.devices import NoHostDevice, customs, fetch, groups, put, runtime
+from backends.donation import is_shared
+from backends.executables import CompileError, DeviceRunner, XlaGraph
+from backends.folding import constant_bytes
 from backends.generating import function_of
+from backends.lowering import UntraceableKernel
 from backends.numpy import QUIET, Plan, Undo
 from backends.optimiser import optimised
-from backends.partitioning import Partitioned, split_axis
+from backends.partitioning import split_axis
 from backends.rewrites import Simplifier
-from backends.rolling import rolled
 from backends.settings import settings, totals
-from backends.splitting import Runner, Stage, Staged, by_place, reaches_apart, stages
-from backends.xla import Executable
+from backends.splitting import Runner, Stage, Staged, by_place, last_device, reaches_apart
+from backends.unchecked import verified
 from tape import collector
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cuts import Store
 from tape.errors import Failure
-from tape.graph import Graph, Node, needed
+from tape.graph import Node, needed
 from tape.listeners import picker
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
 from tape.schema import INPUTS
 from tape.types import HOST
 
-executables: Cache[Runner] = graph_cache()
 _NUMPY_DATA = {np.ndarray, float, int, bool, np.float32, np.float64, np.int64, np.bool_}
 
 
+class State(IntEnum):
+    """How far a program has come. It only moves down this list, to one of the last three."""
+
+    RECORDED = 0  # its graph is as it was recorded, and `due` is the run at which to think about optimising it
+    OPTIMISED = 1
+    SCHEDULED = 2  # from here on, `due` is the first run that "auto" mode gives to XLA
+    COMPILED = 3  # `compiled` runs it
+    REFUSED = 4  # `refusal` says why XLA cannot
+    SPLIT = 5  # it reaches a group or a custom device, and `compiled` runs a program for each place
+
+
+RECORDED, OPTIMISED, SCHEDULED, COMPILED, REFUSED, SPLIT = State  # a global is faster to read than a member
+
+
 class Program:
-    """The work of one cut, and its history."""
+    """The work of one cut, and its history.
+
+    Args:
+        grow: told of the bytes that it comes to keep alive, besides its nodes.
+        whole: it is the part of another program for one place, and is not split again.
+    """
 
     @collector.paused()
-    def __init__(self, nodes: tuple[Node, ...], held: bytes, runs: int = 0) -> None:
-        self.nodes = nodes
+    def __init__(
+        self, nodes: tuple[Node, ...], held: bytes, grow: Callable[[int], None], runs: int = 0, whole: bool = False
+    ) -> None:
+        self.nodes, self.grow, self.runs = nodes, grow, runs
         # Positions in the log: of the graph's inputs, and of its outputs.
         self.sources = [position for position, node in enumerate(nodes) if len(node) == 1 and node[0].schema in INPUTS]
         simplifier = Simplifier([nodes[position] for position in self.sources])
@@ -54,91 +81,136 @@ class Program:
                 moved[position] = simplifier.add((nodes[position][0], *map(moved.__getitem__, nodes[position][1:])))
         self.graph = simplifier.graph([moved[position] for position in self.results])
         self.idle = not self.results and not any(node[0].effect for node in simplifier.nodes)
-        self.urgent = simplifier.urgent
+        self.urgent, self.splits = simplifier.urgent, not whole and reaches_apart(self.graph)
+        self.pick = picker(self.sources)
         self.dead = [position for position in self.sources if not held[position]]
         self.remote = [(i, t.device) for i, t in enumerate(self.graph.output_types) if t.device != HOST]
+        self.state, self.due = RECORDED, 0.0
         self.plan: Plan | None = None
         self.function: Bound | None = None
-        self.apart = reaches_apart(self.graph)
+        self.for_xla: XlaGraph | None = None  # kept from pricing it until it is compiled
         self.compiled: Runner | None = None
-        self.refusal: Exception | None = None  # why XLA cannot compile it
-        self.runs, self.tidy, self.pick = runs, False, picker(self.sources)
-        self.review: float = 0  # the run at which to think again about compiling
-        self.patience = math.inf  # how many runs it gets on NumPy
+        self.refusal: Exception | None = None
 
-    def run(self, data: list[Any], undo: Undo) -> list[Any]:
+    def run(self, data: list[Any], undo: Undo, store: Store | None = None) -> list[Any] | None:
+        """The results, or None if they have gone to `store`."""
         mode = settings.mode if runtime.usable else "numpy"
         self.runs += 1
-        if self.apart:
-            return self._run_by_place(data)
-        if mode == "auto" and self.runs >= self.review:
-            self._decide()
-        if mode == "xla" or (mode == "auto" and self.runs > self.patience):
-            if self.compiled is None and self.refusal is None:
-                self._compile()
-            if self.compiled is not None:
-                inputs = list(self.pick(data))
-                if Failure not in map(type, inputs):
-                    totals.xla_runs += 1
-                    if (results := self.compiled(inputs)) is not None:
-                        return results
-            elif mode == "xla":
-                return [Failure(self.refusal)] * len(self.results)  # type: ignore[arg-type]
-        elif mode == "numpy" and self.runs > 1 and not self.tidy:
-            self._tidy()
+        if self.state < SCHEDULED:
+            self._review(mode)
+        if self.state is SPLIT or (self.runs >= self.due if mode == "auto" else mode == "xla"):
+            try:
+                return self._run_on_xla(data, undo, store)
+            except (CompileError, NoHostDevice, UntraceableKernel) as error:
+                return self._run_refused(error, mode, data, store)
         return self._run_on_numpy(data, undo)
 
-    def _run_by_place(self, data: list[Any]) -> Any:
-        if self.compiled is None:
-            self._tidy()
-            self.compiled = Staged(self.graph, by_place(self.graph), _in_its_place)
-        return self.compiled(list(self.pick(data)))
+    # From one state to the next
 
-    def _decide(self) -> None:
+    def _review(self, mode: str) -> None:
         """Optimise the graph and work out when to compile it, unless it has not yet lost enough time for that."""
-        saving = costs.saving(self.graph)
-        wait = math.ceil(costs.TIDY_NODE * len(self.graph.nodes) / saving) if saving > 0 else math.inf
-        self.review = min(wait, costs.TIDY_RUNS)
-        if self.urgent or self.runs >= self.review:
-            self._tidy()
-            self.review, self.patience = math.inf, self.runs_on_numpy()
-
-    def runs_on_numpy(self) -> float:
-        saving = costs.saving(self.graph)
-        if self.urgent:  # `jit` does not wait, unless NumPy is the faster
-            return 0 if saving > 0 or self.remote or costs.runs_inline(self.graph) else math.inf
-        return costs.runs_on_numpy(self._price(), saving) if saving > 0 else math.inf
-
-    def _price(self) -> float:
-        """The time to compile those of its stages that are not compiled yet."""
-        keys = {(stage.graph, stage.device) for stage in self._for_xla()[1]}
-        return sum(costs.compilation(key[0]) for key in keys if executables.get(key) is None)
+        if self.splits:
+            self._optimise()
+            self.compiled = Staged(self.graph, by_place(self.graph), partial(_in_its_place, self.grow))
+            self.due, self.state = math.inf, SPLIT
+            return
+        if mode == "numpy":
+            if self.runs > 1:
+                self._optimise()
+            return
+        if mode == "auto" and self.state is RECORDED and not self.urgent:
+            if self.runs < self.due:
+                return
+            saving = costs.saving(self.graph)
+            wait = math.ceil(costs.TIDY_NODE * len(self.graph.nodes) / saving) if saving > 0 else math.inf
+            if self.runs < (due := min(wait, costs.TIDY_RUNS)):
+                self.due = due
+                return
+        self._optimise()
+        self.due, self.state = self.runs_on_numpy() + 1, SCHEDULED
 
     @collector.paused()
-    def _tidy(self) -> None:
-        """Optimise the graph and drop its dead inputs, which is not worth the time for one that never comes back."""
-        if self.tidy:
+    def _optimise(self) -> None:
+        """This also drops the dead inputs. It is not worth the time for a graph that never comes back."""
+        if self.state is not RECORDED:
             return
         graph = optimised(self.graph.pruned())
         used = graph.used_inputs()
         graph, sources = graph.pruned(used), [self.sources[index] for index in used]
+        self.grow(constant_bytes(graph))
         written = {node[1] for node in graph.body if node[0].schema in (SLICE_UPDATE, SCATTER)}
-        self.dead = list(set(self.dead).intersection(sources[p] for p in written if p < graph.arity))
-        self.graph, self.sources, self.pick, self.plan, self.tidy = graph, sources, picker(sources), None, True
+        reusable = [p for i, p in enumerate(sources) if i in written or graph.nodes[i][0].type.device != HOST]
+        self.dead = list(set(self.dead).intersection(reusable))
+        self.graph, self.sources, self.pick, self.plan, self.state = graph, sources, picker(sources), None, OPTIMISED
 
-    def _for_xla(self) -> tuple[Graph, list[Stage]]:
-        graph = rolled(self.graph)
-        return graph, stages(graph)
+    def runs_on_numpy(self) -> float:
+        """How many runs it gets in "auto" mode before it is compiled."""
+        if self.state >= SCHEDULED:
+            return self.due - 1
+        saving = costs.saving(self.graph)
+        if self.urgent:  # `jit` does not wait, unless NumPy is the faster
+            return 0 if saving > 0 or self.remote or costs.runs_inline(self.graph) else math.inf
+        return costs.runs_on_numpy(self._for_xla().price(), saving) if saving > 0 else math.inf
+
+    def _for_xla(self) -> XlaGraph:
+        dead = set(self.dead)
+        found = self.for_xla or XlaGraph(self.graph, [i for i, p in enumerate(self.sources) if p in dead])
+        self.for_xla = None if self.state is RECORDED else found
+        return found
 
     def _compile(self) -> None:
-        self._tidy()
-        try:
-            staged = Staged(*self._for_xla(), _executable)
-            self.compiled = staged if len(staged.stages) > 1 else staged.stages[0][0]
-        except Exception as error:  # a user's kernel that JAX cannot trace
-            self.refusal = error
+        for_xla = self._for_xla()
+        compiled = for_xla.compile()
+        self.grow(for_xla.nbytes())
+        self.compiled, self.for_xla, self.state = compiled, None, COMPILED
 
-    def _run_on_numpy(self, data: list[Any], undo: Undo) -> list[Any]:
+    # Running
+
+    def _run_on_xla(self, data: list[Any], undo: Undo, store: Store | None) -> list[Any] | None:
+        if self.state is not COMPILED:
+            if self.state is SPLIT:
+                return self.compiled(list(self.pick(data)))  # type: ignore[misc]
+            if self.state is REFUSED:
+                raise copy.copy(self.refusal)  # type: ignore[misc]
+            self._compile()
+        compiled: Any = self.compiled
+        if type(compiled) is DeviceRunner and compiled.donated:
+            shared = [index for index in compiled.donated if is_shared(data, self.sources[index])]
+            if Failure not in map(type, inputs := list(self.pick(data))):
+                totals.xla_runs += 1
+                destroyed = [self.sources[index] for index in compiled.donated]
+                if compiled.in_place(inputs, shared, partial(self._hand_over, store, destroyed)):
+                    return None
+        elif Failure not in map(type, inputs := list(self.pick(data))):
+            totals.xla_runs += 1
+            if (results := compiled(inputs)) is not None:
+                return results
+        return self._run_on_numpy(data, undo)
+
+    def _run_refused(self, error: Exception, mode: str, data: list[Any], store: Store | None) -> list[Any]:
+        """XLA cannot compile the graph. NumPy computes the results even where this raises, so that none is lost."""
+        first = self.refusal is None
+        self.refusal = copy.copy(error)  # without the traceback, whose frames hold this run's data
+        if self.state is not SPLIT:
+            self.for_xla, self.state = None, REFUSED
+        if mode == "xla" and type(error) is not NoHostDevice:
+            return [Failure(error)] * len(self.results)
+        if type(error) is CompileError and (self.state is SPLIT or last_device(self.graph) != HOST):
+            if store is not None:
+                temporaries = {p for p, node in enumerate(self.nodes) if node[0].schema not in INPUTS}
+                self._hand_over(store, list(temporaries.difference(self.results)), self._run_on_numpy(data, None))
+            raise error
+        self.due = math.inf
+        if first and type(error) is not UntraceableKernel:
+            warnings.warn(f"{error}\nThe program stays on NumPy, which may be slower.", RuntimeWarning, stacklevel=1)
+        return self._run_on_numpy(data, None)
+
+    def _hand_over(self, store: Any, spent: list[int], results: list[Any]) -> None:
+        """The log may be cut again before it starts afresh, and must not then read or run the nodes that are spent."""
+        store([*self.results, *spent], [*results, *[None] * len(spent)])
+
+    def _run_on_numpy(self, data: list[Any], undo: Undo | None) -> list[Any]:
+        """With `undo`, it may write into the inputs that are dead."""
         totals.numpy_runs += 1
         inputs = list(self.pick(data))
         if not _NUMPY_DATA.issuperset(map(type, inputs)):
@@ -153,43 +225,27 @@ class Program:
                 self.plan = Plan(self.graph)
         if self.runs == costs.GENERATING_RUNS and all(node[0].light for node in self.graph.nodes):
             self.function = function_of(self.graph, dict(self.plan.numbers))
-        donated = self.dead and set(map(id, map(data.__getitem__, self.dead)))
+        donated = set(map(id, map(data.__getitem__, self.dead))) if self.dead and undo is not None else ()
         results = QUIET.copy().run(self.plan.run, inputs, donated, undo)
         for index, device in self.remote:
             results[index] = put(results[index], device, split_axis(self.graph, self.graph.outputs[index]))
         return results
 
 
-def _executable(stage: Stage) -> Runner:
-    executable = executables.get((stage.graph, stage.device))
-    if executable is None:
-        if stage.device in groups:
-            executable = Partitioned(stage.graph, stage.device, _compiled)
-        else:
-            executable = _compiled(stage.graph, stage.device)
-        executables.put((stage.graph, stage.device), executable, graph_weight(len(stage.graph.nodes)) + 400)
-    return executable
-
-
-def _compiled(graph: Graph, device: str, layouts: Sequence[Any] | None = None) -> Executable:
-    executable = Executable(graph, device, layouts)
-    totals.compilations += 1
-    return executable
-
-
-def _in_its_place(stage: Stage) -> Runner:
+def _in_its_place(grow: Callable[[int], None], stage: Stage) -> Runner:
     """A stage of `by_place`, as a program of its own. NumPy takes over where an input is a Failure."""
     graph, outputs = stage.graph, set(stage.graph.outputs)
-    program = Program(graph.nodes, bytes(p < graph.arity or p in outputs for p in range(len(graph.nodes))))
-    program.apart = False
+    held = bytes(p < graph.arity or p in outputs for p in range(len(graph.nodes)))
+    program = Program(graph.nodes, held, grow, whole=True)
     if stage.device in groups:  # a group does not wait: NumPy would use one device
-        program.review, program.patience = math.inf, 0
+        program._optimise()
+        program.state = SCHEDULED
     order = picker(list(map({p: index for index, p in enumerate(program.results)}.__getitem__, graph.outputs)))
 
     def run(inputs: list[Any]) -> list[Any]:
-        if stage.device in customs and Failure not in map(type, inputs):
+        if stage.device in customs and Failure not in map(type, inputs := list(map(verified, inputs))):
             return customs[stage.device].run(graph, inputs)
         on_numpy = stage.device == NUMPY or stage.device in customs
-        return list(order(program._run_on_numpy(inputs, []) if on_numpy else program.run(inputs, [])))
+        return list(order(program._run_on_numpy(inputs, None) if on_numpy else program.run(inputs, [])))
 
     return run

@@ -5,10 +5,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from backends.binding import NUMPY, XLA
+from backends.binding import NUMPY
 from backends.cancellation import checked
 from backends.devices import customs, groups
-from tape.graph import Builder, Graph
+from backends.lowering import calls_back, can_fail
+from tape.graph import Builder, Graph, needed
 from tape.ops.arithmetic import ADD
 from tape.schema import ITEM, Signature, input_node
 from tape.tracing import CONSTANT
@@ -25,6 +26,15 @@ class Stage(NamedTuple):
     device: str
     inputs: list[int]  # positions in the whole graph
     outputs: list[int]
+    donated: tuple[int, ...] = ()  # indices among `inputs`
+
+    @property
+    def key(self) -> tuple[Graph, str, tuple[int, ...]]:
+        """Stages with equal keys share an executable."""
+        return self.graph, self.device, self.donated
+
+
+Rescue = Callable[[Stage, list[Any], Exception], list[Any]]
 
 
 class Staged:
@@ -38,24 +48,58 @@ class Staged:
             for index, stage in enumerate(parts)
         ]
 
-    def __call__(self, inputs: list[Any]) -> list[Any] | None:
-        values = dict(enumerate(inputs))
-        for run, stage, dying in checked(self.stages):
-            results = run([values[position] for position in stage.inputs])
+    def __call__(self, inputs: list[Any], rescue: Rescue | None = None) -> list[Any] | None:
+        """Once inputs have been donated there is no way back, so `rescue` gives the results of a stage that raises."""
+        values, committed = dict(enumerate(inputs)), False
+        for run, stage, dying in self.stages if rescue else checked(self.stages):
+            operands = [values[position] for position in stage.inputs]
+            try:
+                results = run(operands)
+            except Exception as error:
+                if rescue is None or not committed:
+                    raise
+                results = rescue(stage, operands, error)
             if results is None:
                 return None
+            committed |= bool(stage.donated)
             values.update(zip(stage.outputs, results, strict=True))
             for position in dying:
                 del values[position]
         return [values[position] for position in self.outputs]
 
 
-def stages(graph: Graph) -> list[Stage]:
-    """The programs that XLA compiles for a graph: usually one, and several if it is long or spans devices."""
-    bounds = [part for start, end in _by_device(graph) for part in _by_length(graph, start, end)]
-    if len(bounds) == 1:
-        return [Stage(graph, _device(graph, 0, len(graph.nodes)), list(range(graph.arity)), list(graph.outputs))]
-    return _cut_out(graph, [(range(start, end), _device(graph, start, end)) for start, end in bounds])
+def stages(graph: Graph, start: int) -> list[Stage]:
+    """The programs that XLA compiles for a graph: usually one, and several if it is long or spans devices.
+
+    The ops before position `start` stay on the host.
+    """
+    runs = [(graph.arity, start, HOST)] * (start > graph.arity) + _by_device(graph, start)
+    parts = [(range(*bounds), device) for first, end, device in runs for bounds in _by_length(graph, first, end)]
+    if len(parts) == 1:
+        return [Stage(graph, parts[0][1], list(range(graph.arity)), list(graph.outputs))]
+    return _cut_out(graph, parts)
+
+
+def host_first(graph: Graph) -> tuple[Graph, int]:
+    """A device's graph that starts with the host ops that have to stay there, and the position where those end.
+
+    Host ops go along with their neighbours on a device. But the host would then wait for the device to get back a
+    result that needs none, such as an optimiser's count of steps, or the outcome of a check on it.
+    """
+    nodes = graph.nodes
+    if graph.has_effect():  # effects keep their order
+        return graph, graph.arity
+    local: set[int] = set()
+    for position, (op, *operands) in enumerate(nodes):
+        if local.issuperset(operands) and all(type_.device == HOST for type_ in op.outputs):
+            local.add(position)
+    staying = needed(nodes, [p for p in local if can_fail(nodes[p][0])] + list(local.intersection(graph.outputs)))
+    staying.update(p for p in local if nodes[p][0].schema is ITEM and nodes[p][1] in staying)
+    staying.update(range(graph.arity))
+    order = sorted(range(len(nodes)), key=lambda position: position not in staying)
+    moved = {position: index for index, position in enumerate(order)}
+    nodes = tuple((nodes[p][0], *map(moved.__getitem__, nodes[p][1:])) for p in order)
+    return Graph(nodes, graph.arity, [moved[position] for position in graph.outputs]), len(staying)
 
 
 def _cut_out(graph: Graph, parts: Sequence[tuple[Sequence[int], str]]) -> list[Stage]:
@@ -116,24 +160,26 @@ def by_place(graph: Graph) -> list[Stage]:
 def _place(op: Signature) -> str:
     """A copy between devices belongs to the one that it leaves."""
     place = next((t.device for t in (*op.inputs, *op.outputs) if is_set_apart(t.device)), HOST)
-    calls_python = op.effect or (XLA in op.schema.kernels and op.schema.kernels[XLA].host)  # type: ignore[attr-defined]
-    return NUMPY if calls_python and place != HOST else place
+    return NUMPY if (op.effect or calls_back(op)) and place != HOST else place
 
 
-def _device(graph: Graph, start: int, end: int) -> str:
-    """Host ops go along with their neighbours on another device, and so does a copy to a custom one."""
-    devices = (node[0].outputs[0].device for node in graph.nodes[max(start, graph.arity) : end] if node[0].outputs)
-    return next((device for device in devices if device != HOST and device not in customs), HOST)
+def last_device(graph: Graph) -> str:
+    """The device of a graph's last stage, which is the host only if it has no other."""
+    return _by_device(graph, graph.arity)[-1][2]
 
 
-def _by_device(graph: Graph) -> list[tuple[int, int]]:
-    starts, current = [graph.arity], HOST
-    for position in range(graph.arity, len(graph.nodes)):
-        device = _device(graph, position, position + 1)
-        if device not in (HOST, current):
-            starts += [position] * (current != HOST)
-            current = device
-    return list(zip(starts, [*starts[1:], len(graph.nodes)], strict=True))
+def _by_device(graph: Graph, start: int) -> list[tuple[int, int, str]]:
+    """Ranges of positions, with the device of each. Host ops and copies to a custom device join their neighbours."""
+    starts, devices = [start], [HOST]
+    for position, node in enumerate(graph.nodes[start:], start):
+        device = node[0].outputs[0].device if node[0].outputs else HOST
+        if device not in (HOST, devices[-1]) and device not in customs:
+            if devices[-1] == HOST:
+                devices[-1] = device
+            else:
+                starts.append(position)
+                devices.append(device)
+    return list(zip(starts, [*starts[1:], len(graph.nodes)], devices, strict=True))
 
 
 def _by_length(graph: Graph, start: int, end: int) -> list[tuple[int, int]]:

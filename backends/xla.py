@@ -1,22 +1,24 @@
 """The XLA backend: a graph compiled for one device."""
 
-import weakref
+import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import jax
 import numpy as np
 
-from backends.binding import Array, lowering
-from backends.devices import jax_device, put, runtime, sharding_of
+from backends.binding import Array, lowering, lowering_for
+from backends.devices import jax_device, put, sharding_of
 from backends.lowering import lower, pinned_settings, with_flag
 from backends.packing import Packs
 from backends.routines import as_routine, suits_routine, witnessed
+from backends.threads import in_background
 from tape.graph import Graph
 from tape.listeners import picker
 from tape.schema import INPUT
+from tape.types import HOST
 
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
@@ -26,8 +28,9 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         # skips NaN in `max`, and with JAX 0.10 crashes on `sum(x * v * x)` if `v` has shape (1,).
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     },
-    # Triton's matrix products take ten times as long to compile, and run no faster.
-    "gpu": {"xla_disable_hlo_passes": "cse_barrier_expander", "xla_gpu_enable_triton_gemm": False},
+    # Triton's matrix products take ten times as long to compile, and run no faster. The expander stays on here: a GPU's
+    # compiler runs it after fusing, and has no code for a barrier.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
 
 THREADED_BYTES = 1 << 20  # up to this size, sharing an op between threads costs more than it saves
@@ -37,16 +40,20 @@ SEQUENTIAL = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-RESIDENCE_CALLS, RESIDENT_BYTES = 32, 1 << 17
+RESIDENCE_CALLS = 32
+RESIDENT_BYTES, ALL_RESIDENT_BYTES = 1 << 17, 1 << 19  # of one input, and of all of an executable's
 
 
 class Executable:
-    """Calling it gives the graph's outputs, or None if one of its checks failed.
+    """Calling it gives the graph's outputs, all on its device, or None if one of its checks failed.
 
+    It destroys the inputs whose indices are in `donated`, and XLA writes outputs over them.
     On a group of devices, the arrays must come in the shardings `layouts`, and XLA chooses those of the outputs.
     """
 
-    def __init__(self, graph: Graph, device: str, layouts: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, graph: Graph, device: str, layouts: Sequence[Any] | None = None, donated: Sequence[int] = ()
+    ) -> None:
         self.device = device
         types = graph.input_types
         # XLA would copy an output that is an input or another output.
@@ -57,10 +64,9 @@ class Executable:
         self.pick = picker(packs.arrays)
         self.visitors = [slot for slot, i in enumerate(packs.arrays) if types[i].device != device and not layouts]
         self.wide = any(type_.dtype.itemsize >= 8 for type_ in types)  # JAX would narrow such NumPy arguments
-        self.calls = 0
+        self.calls, self.pick_small = 0, picker(resident_slots(graph))
         self.sampled: dict[int, np.ndarray] = {}  # holding them keeps their ids theirs, and stops writes in place
         self.residents: dict[int, Any] = {}
-        self.leavers = [(slot, t.device) for slot, t in enumerate(graph.output_types) if t.device != device]
         self.checked = False
 
         def program(*arguments: Array) -> list[Array]:
@@ -74,17 +80,19 @@ class Executable:
         shapes += [((len(indices),), dtype, sharding) for dtype, indices in packs.contents.items()]
         self.witnessed = target.platform == "cpu" and not layouts and suits_routine(packs.graph)
         function = partial(as_routine, partial(witnessed, program)) if self.witnessed else program
+        donors = [slots[index] - len(computed) for index in donated]
         lowering.fenced_loop = False
-        with pinned_settings():
+        with pinned_settings(), lowering_for(target.platform):
             specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for shape, dtype, layout in shapes]
-            lowered = jax.jit(function, out_shardings=sharding if layouts is None else None).lower(*specs)
+            jitted = jax.jit(function, out_shardings=sharding if layouts is None else None, donate_argnums=donors)
+            lowered = jitted.lower(*specs)
         self.compiled = _compile(lowered, _options(target.platform, graph))
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
         arguments = given = list(self.pick(inputs))
         self.calls += 1
         if not self.calls % RESIDENCE_CALLS:
-            self._settle(given)
+            self._settle(self.pick_small(inputs))
         if self.residents:
             arguments = list(map(self.residents.get, map(id, given), given))
         for slot in self.visitors:
@@ -105,21 +113,27 @@ class Executable:
             del results[0]
         if self.checked and not np.asarray(results.pop()):
             return None
-        runtime.latest = list(map(weakref.ref, results))
         if self.order is not None:
             results = list(map((results + given).__getitem__, self.order))
-        for slot, device in self.leavers:
-            results[slot] = put(results[slot], device)
         return results
 
-    def _settle(self, arguments: list[Any]) -> None:
+    def _settle(self, arguments: Sequence[Any]) -> None:
         """Give small NumPy inputs that keep coming a twin on the device, which takes 2 microseconds less to pass."""
-        small = {id(x): x for x in arguments if type(x) is np.ndarray and x.nbytes <= RESIDENT_BYTES}
+        small = {id(x): x for x in arguments if type(x) is np.ndarray}
         lasting = small.keys() & self.sampled.keys()
         residents = {
             key: self.residents[key] if key in self.residents else put(small[key], self.device) for key in lasting
         }
         self.residents, self.sampled = residents, small
+
+
+def resident_slots(graph: Graph) -> list[int]:
+    """The inputs that may get a twin: the smallest of the host's arrays."""
+    ops = enumerate(node[0] for node in graph.nodes[: graph.arity])
+    small = sorted((op.nbytes, i) for i, op in ops if op.schema is INPUT and op.type.device == HOST)
+    totals = accumulate(size for size, _ in small)
+    pairs = zip(small, totals, strict=True)
+    return [index for (size, index), total in pairs if size <= RESIDENT_BYTES and total <= ALL_RESIDENT_BYTES]
 
 
 def _options(platform: str, graph: Graph) -> dict[str, Any] | None:
@@ -139,14 +153,18 @@ def _options(platform: str, graph: Graph) -> dict[str, Any] | None:
 
 
 def _compile(lowered: Any, options: dict[str, Any] | None) -> Any:
-    """Compile on another thread. Ctrl-C then returns at once, and the process still waits for XLA before it exits."""
+    """The options are XLA's internals, which any release may rename. One that its error names is left out."""
 
     def work() -> Any:
-        with jax.enable_x64(True):
-            return lowered.compile(compiler_options=options)
+        left = dict(options or {})
+        while True:
+            try:
+                with jax.enable_x64(True):
+                    return lowered.compile(compiler_options=left or None)
+            except Exception as error:
+                unknown = left.keys() & re.findall(r"\w+", str(error))
+                if not unknown:
+                    raise
+                left = {name: value for name, value in left.items() if name not in unknown}
 
-    pool = ThreadPoolExecutor(1)
-    try:
-        return pool.submit(work).result()
-    finally:
-        pool.shutdown(wait=False)
+    return in_background(work)  # after a Ctrl-C inside the compiler, JAX 0.10 crashes at exit

@@ -5,6 +5,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+NODE_BYTES = 400  # about what a cached graph keeps alive for each node
+
 
 class Cache(dict[Hashable, T]):
     """Keeps what was used recently, up to about twice `capacity` in total weight.
@@ -35,6 +37,12 @@ class Cache(dict[Hashable, T]):
         self._weight += weight
         return item
 
+    def grow(self, key: Hashable, nbytes: int) -> None:
+        """Add to an entry's `graph_weight`, when it has come to keep so many more bytes alive."""
+        if self.get(key) is not None and (entry := self._young.get(key)):
+            self._young[key] = entry[0], entry[1] + nbytes // NODE_BYTES
+            self._weight += nbytes // NODE_BYTES
+
     def contents(self) -> list[T]:
         return [item for item, _ in (*self._old.values(), *self._young.values())]
 
@@ -57,9 +65,10 @@ class Sights:
 
 
 def graph_cache() -> Cache:
-    """A cache whose entries are weighed by `graph_weight`."""
+    """A cache whose entries are weighed by `graph_weight`. Each of its generations holds about 40 MB."""
     return Cache(100_000)
 
 
-def graph_weight(nodes: int) -> int:
-    return nodes + 50
+def graph_weight(nodes: int, nbytes: int = 0) -> int:
+    """The size of an entry, counted in nodes. `nbytes` is what it holds besides those, such as arrays."""
+    return nodes + 50 + nbytes // NODE_BYTES

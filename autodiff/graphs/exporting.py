@@ -12,9 +12,8 @@ from autodiff.graphs.formulas import assume_positive, renewed, requirements, siz
 from autodiff.graphs.graph import Graph
 from autodiff.graphs.guarding import guarded
 from autodiff.graphs.rewriting import portable, specialised
-from backends.binding import XLA
 from backends.devices import runtime
-from backends.lowering import lower, pinned_settings, with_flag
+from backends.lowering import calls_back, lower, pinned_settings, with_flag
 from backends.rewrites import simplified
 from tape import graph as graphs
 from tape.errors import TraceError
@@ -47,7 +46,7 @@ def export(graph: Graph, platforms: Sequence[str] = ("cpu", "cuda", "tpu"), *, r
         )
     program = simplified(portable(contents.graph))
     for signature in program.signatures():
-        if XLA in signature.schema.kernels and signature.schema.kernels[XLA].host:  # type: ignore[attr-defined]
+        if calls_back(signature):
             raise ValueError(f"the op {signature.schema.name} runs Python code, so it cannot be exported")
     runtime.started = True
     least = {symbol: max(symbol.least, 1) for symbol in contents.symbols}

@@ -5,6 +5,7 @@ import numpy as np
 
 from backends.binding import NUMPY, XLA, Array, Bound, binder, kernel, require, same_name
 from backends.kernels.elementwise_vectorised import fastest
+from backends.kernels.float_bits import copysign, signbit
 from tape.schema import Signature
 from tape.types import KINDS, int64
 
@@ -50,12 +51,12 @@ def floor_divide(xp: Any, x: Array, y: Array) -> Array:
     if KINDS[x.dtype] != "f":
         return xp.where(y == 0, 0, x // y)
     whole = x // y
-    return xp.where(y == 0, x / y, xp.where(whole == 0, xp.copysign(0, x / y), whole))
+    return xp.where(y == 0, x / y, xp.where(whole == 0, copysign(whole, x / y), whole))
 
 
 @kernel("FloorMod", backend=XLA)
 def remainder(xp: Any, x: Array, y: Array) -> Array:
-    return xp.copysign(x % y, y) if KINDS[x.dtype] == "f" else x % y
+    return copysign(x % y, y) if KINDS[x.dtype] == "f" else x % y
 
 
 def _power_of_integers(xp: Any, x: Array, y: Array) -> Array:
@@ -70,7 +71,7 @@ def _power_of_integers(xp: Any, x: Array, y: Array) -> Array:
 
 
 def _complex_power_on_xla(xp: Any, x: Array, y: Array) -> Array:
-    below = xp.signbit(x.imag)  # XLA takes -0.0 for 0.0, which is across the cut
+    below = signbit(x.imag)  # XLA takes -0.0 for 0.0, which is across the cut
     result = xp.power(xp.where(below, x.conj(), x), xp.where(below, y.conj(), y))
     return xp.where((x == 0) & (y.real > 0), 0, xp.where(below, result.conj(), result))
 

@@ -5,21 +5,30 @@ import numpy as np
 from jax import lax
 
 from backends.binding import NUMPY, XLA, Array, Bound, binder, fence, kernel, lowering
-from backends.lowering import lower, with_flag
+from backends.folding import constant_bytes
+from backends.lowering import can_fail, lower, with_flag
 from backends.numpy import Plan
 from backends.optimiser import optimised
+from tape.cache import Cache, graph_cache, graph_weight
 from tape.graph import Graph
 from tape.schema import Signature
 
+# A plan holds folded masks, so it is kept here and not in the kernel, which lives as long as its signature.
+_plans: Cache[Plan] = graph_cache()
+
 
 def _plan(graph: Graph) -> Plan:
-    return Plan(optimised(graph))
+    plan = _plans.get(graph)
+    if plan is None:
+        lean = optimised(graph)
+        plan = _plans.put(graph, Plan(lean), graph_weight(len(graph.nodes) + len(lean.nodes), constant_bytes(lean)))
+    return plan
 
 
 def _flag(xp: Any, signature: Signature) -> Array:
     """The flag that a loop or branch starts with: None if nothing inside can lower it."""
     inner = [inner for graph in signature.graphs for inner in graph.signatures()]
-    if not any("line" in s.attrs or (XLA in s.schema.kernels and s.schema.kernels[XLA].host) for s in inner):
+    if not any(map(can_fail, inner)):
         return None
     return xp.array(True) if lowering.ok is None else lowering.ok
 
@@ -47,9 +56,10 @@ def _lowerer(graph: Graph) -> Callable[..., tuple[Array, list[Array]]]:
 @binder("Scan", backend=NUMPY, halves=True)
 def scan_on_numpy(xp: Any, signature: Signature) -> Bound:
     attrs = signature.attrs
-    body, count, length = _plan(attrs["body"]), attrs["carries"], attrs["length"]
+    count, length = attrs["carries"], attrs["length"]
 
     def loop(*inputs: Array) -> tuple[Array, ...]:
+        body = _plan(attrs["body"])
         state, sliced, fixed = (
             list(inputs[:count]),
             inputs[count : count + attrs["sliced"]],
@@ -87,8 +97,8 @@ def scan_on_xla(xp: Any, signature: Signature) -> Bound:
 
 @binder("If", backend=NUMPY, halves=True)
 def cond_on_numpy(xp: Any, signature: Signature) -> Bound:
-    if_true, if_false = _plan(signature.attrs["if_true"]), _plan(signature.attrs["if_false"])
-    return lambda predicate, *operands: tuple((if_true if predicate else if_false)(list(operands)))
+    if_true, if_false = signature.attrs["if_true"], signature.attrs["if_false"]
+    return lambda predicate, *operands: tuple(_plan(if_true if predicate else if_false)(list(operands)))
 
 
 @binder("If", backend=XLA, halves=True)
@@ -101,10 +111,10 @@ def cond_on_xla(xp: Any, signature: Signature) -> Bound:
 
 @binder("While", backend=NUMPY, halves=True)
 def while_on_numpy(xp: Any, signature: Signature) -> Bound:
-    keep_going, body, count = _plan(signature.attrs["keep_going"]), _plan(signature.attrs["body"]), len(signature.type)
+    attrs, count = signature.attrs, len(signature.type)
 
     def loop(*inputs: Array) -> tuple[Array, ...]:
-        state = list(inputs[:count])
+        keep_going, body, state = _plan(attrs["keep_going"]), _plan(attrs["body"]), list(inputs[:count])
         while keep_going([*state, *inputs[count:]])[0]:
             state += inputs[count:]
             state = body(state)

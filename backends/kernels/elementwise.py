@@ -10,14 +10,14 @@ from jax import lax
 from backends.binding import Array, Bound, binder, kernel, same_name
 from backends.kernels.elementwise_complex import like_numpy
 from backends.kernels.elementwise_vectorised import fastest
+from backends.kernels.float_bits import copysign, nextafter, signbit
 from tape.ops.elementwise import horner
 from tape.schema import Signature
 from tape.types import complex_dtype
 
 same_name(
     LogAddExp="logaddexp", LogAddExp2="logaddexp2", Cbrt="cbrt", Hypot="hypot", Floor="floor",
-    Ceil="ceil", Trunc="trunc", Round="round", TruncateMod="fmod", CopySign="copysign", IsNan="isnan", IsInf="isinf",
-    IsFinite="isfinite", SignBit="signbit",
+    Ceil="ceil", Trunc="trunc", Round="round", TruncateMod="fmod", IsNan="isnan", IsInf="isinf", IsFinite="isfinite",
 )  # fmt: skip
 
 
@@ -52,7 +52,7 @@ _REAL_ON_XLA: dict[str, Bound] = {
     "log10": partial(_logarithm, 10),
     "sign": lambda x: jnp.where(x == 0, 0, jnp.sign(x)),
     "log1p": log1p,
-    "atanh": lambda x: jnp.copysign(0.5 * log1p(2 * jnp.abs(x) / (1 - jnp.abs(x))), x),
+    "atanh": lambda x: copysign(0.5 * log1p(2 * jnp.abs(x) / (1 - jnp.abs(x))), x),
 }
 # NumPy's own cancel near 0, and give NaN for `expm1(inf + 0j)`.
 _COMPLEX_ON_NUMPY: dict[str, Bound] = {
@@ -74,9 +74,9 @@ binder("Atan2", "Abs", "Sign", "Sqrt", "Exp", "Exp2", "Expm1", "Log", "Log2", "L
 binder("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")(_namesake)
 
 
-@kernel("NextAfter", halves=True)
-def nextafter(xp: Any, x: Array, y: Array) -> Array:
-    return xp.nextafter(x, y)
+binder("SignBit")(lambda xp, signature: np.signbit if xp is np else signbit)
+binder("CopySign")(lambda xp, signature: np.copysign if xp is np else copysign)
+binder("NextAfter", halves=True)(lambda xp, signature: np.nextafter if xp is np else nextafter)
 
 
 @kernel("Complex")

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from backends.binding import Array
+from backends.kernels.float_bits import signbit
 
 Function = Callable[[Array], Array]
 
@@ -30,7 +31,7 @@ _PERIODIC = {"exp", "exp2", "expm1", "sin", "cos", "tan", "sinh", "cosh", "tanh"
 
 def _class_of(x: Array) -> Array:
     """An index into `_CLASSES` followed by their negatives."""
-    return (x == x) * (1 + (x != 0) + jnp.isinf(x)) + len(_CLASSES) * jnp.signbit(x)
+    return (x == x) * (1 + (x != 0) + jnp.isinf(x)) + len(_CLASSES) * signbit(x)
 
 
 def _negated(x: Array, where: Array) -> Array:
@@ -47,7 +48,7 @@ def like_numpy(name: str, reference: Function, dtype: np.dtype) -> Function:
     def function(z: Array) -> Array:
         # XLA takes -0.0 for 0.0, which is the other side of a cut. By symmetry, only positive parts are needed.
         x, y = z.real, z.imag
-        left, below = jnp.signbit(x) & (name in _ODD), jnp.signbit(y)
+        left, below = signbit(x) & (name in _ODD), signbit(y)
         result = formula(lax.complex(_negated(x, left), _negated(y, below)))
         if jnp.iscomplexobj(result):
             result = lax.complex(_negated(result.real, left), _negated(result.imag, below))

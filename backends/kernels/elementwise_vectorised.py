@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from backends.binding import Array, Bound, fence
+from backends.binding import Array, Bound, by_platform, fence
 from tape.ops.elementwise import horner
 from tape.schema import Signature
-from tape.types import HOST
 
 MIN_SIZE = 1 << 14
 
@@ -83,10 +82,8 @@ _GUARDED: dict[str, Bound] = {
 
 
 def fastest(name: str, signature: Signature) -> Bound:
-    """`jax.numpy`'s function of this name, or the one here if that is faster at this signature."""
+    """`jax.numpy`'s function of this name, or on a CPU the one here if that is faster at this signature."""
     result = signature.type
     large = isinstance(result.size, int) and result.size >= MIN_SIZE  # an exported size may be a symbol
-    suits = large and result.device == HOST and result.kind == "f" and result.dtype != np.float64
-    if suits and name in _FUNCTIONS:
-        return _FUNCTIONS[name]
-    return _GUARDED.get(name) or getattr(jnp, name)
+    suits = large and result.kind == "f" and result.dtype != np.float64
+    return by_platform(getattr(jnp, name), cpu=(_FUNCTIONS if suits else _GUARDED).get(name))

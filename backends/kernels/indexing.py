@@ -197,7 +197,7 @@ def last_writes(xp: Any, places: Array) -> Array:
     return xp.take_along_axis(ends, xp.argsort(order, axis=-1), -1)
 
 
-@kernel("CheckIndex", passes=8)
+@kernel("CheckIndex", passes=8, range_check=True)
 def check_index(xp: Any, index: Array, *, size: int, wrap: bool, what: str) -> Array:
     wide = index.astype(np.int64)
     valid = (wide < size) & (wide >= (-size if wrap and index.dtype.kind == "i" else 0))

@@ -12,11 +12,11 @@ from jax import lax
 from numpy.linalg import LinAlgError
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, require
+from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, require
 from backends.routines import as_routine
 from tape.ops.linalg import CHOLESKY, INV, LU, SOLVE, TRIANGULAR_SOLVE
 from tape.schema import Signature
-from tape.types import HALVES, HOST, float32
+from tape.types import HALVES, float32
 
 
 def diagonal(xp: Any, a: Array) -> Array:
@@ -153,12 +153,23 @@ def solve_on_numpy(xp: Any, signature: Signature) -> Bound:
     return _system(xp, signature, (lambda a, b: solver(adjoint(a), b)) if flipped else solver)
 
 
-@jax.jit
 def eliminate(a: Array, b: Array) -> tuple[Array, Array, Array]:
-    """The solution, the pivots' values and their rows.
+    """The solution, the pivots' values and their rows."""
+    return by_platform(_factor_square, cpu=_factor_augmented)(a, b)
 
-    Factoring `[a, b]` permutes `b` and substitutes forward too. That leaves XLA no loop over the pivots to compile.
-    """
+
+@jax.jit
+def _factor_square(a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """A GPU factors a stack of matrices in one call only if they are square."""
+    lu, rows, order = lax.linalg.lu(a)
+    b = jnp.take_along_axis(b, order[..., None], -2, mode="promise_in_bounds")
+    solve = partial(lax.linalg.triangular_solve, lu, left_side=True)
+    return solve(solve(b, lower=True, unit_diagonal=True)), diagonal(jnp, lu), rows
+
+
+@jax.jit
+def _factor_augmented(a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """Factoring `[a, b]` permutes `b` and substitutes forward too, which leaves no loop over the pivots to compile."""
     n = a.shape[-1]
     lu, rows, _ = lax.linalg.lu(jnp.concatenate([a, b], -1))
     return lax.linalg.triangular_solve(lu[..., :n], lu[..., n:], left_side=True), diagonal(jnp, lu[..., :n]), rows
@@ -171,7 +182,13 @@ def _checked(signature: Signature, x: Array, pivots: Array) -> Array:
     return x
 
 
-def _order(pivots: Array) -> list[Array]:
+def _order(pivots: Array) -> Array:
+    """The order in which the swaps leave the rows. On a CPU that is a loop of tiny steps, so it is one routine."""
+    usual = partial(lax.linalg.lu_pivots_to_permutation, permutation_size=pivots.shape[0])
+    return by_platform(usual, cpu=lambda pivots: as_routine(_swapped, pivots)[0])(pivots)
+
+
+def _swapped(pivots: Array) -> list[Array]:
     def swap(row: Array, order: Array) -> Array:
         here, there = (lax.dynamic_slice(order, (i,), (1,)) for i in (row, pivots[row]))
         return lax.dynamic_update_slice(lax.dynamic_update_slice(order, there, (row,)), here, (pivots[row],))
@@ -187,9 +204,8 @@ def solve_on_xla(xp: Any, signature: Signature) -> Bound:
         return _checked(signature, *eliminate(adjoint(a) if flipped else a, b)[:2])
 
     def factored(a: Array, b: Array, lu: Array, pivots: Array) -> Array:
-        # The factors are those of the transpose. Turning the swaps into an order is a loop of tiny steps.
-        ordered = partial(as_routine, _order) if signature.type.device == HOST else _order
-        (order,), solve = ordered(pivots), partial(lax.linalg.triangular_solve, lu, left_side=True)
+        # The factors are those of the transpose.
+        order, solve = _order(pivots), partial(lax.linalg.triangular_solve, lu, left_side=True)
         if flipped:
             x = solve(solve(b.conj()[order], lower=True, unit_diagonal=True)).conj()
         else:

@@ -15,6 +15,7 @@ from tape.schema import Signature
 
 PADE = [comb(13, k) / perm(26, k) for k in range(14)]  # the numerator of the approximant of degree 13
 REACH = 4.25  # the size up to which that is exact in float64 (Al-Mohy and Higham, 2009)
+HALVINGS = np.ldexp(1.0, -np.arange(1001))  # JAX's `ldexp` reads the bits of a float64, which a TPU refuses
 
 
 def _scale_and_square(a: Array) -> Array:
@@ -26,8 +27,8 @@ def _scale_and_square(a: Array) -> Array:
     a2 = a @ a
     a4 = a2 @ a2
     extent = jnp.fmin(size(a, 1), jnp.maximum(size(a4, 4), size(a4 @ a2, 6)))
-    squarings = jnp.clip(jnp.ceil(jnp.log2(extent / REACH)), 0, 1000).astype(jnp.int32)
-    a = a * jnp.ldexp(jnp.ones_like(extent), -squarings)
+    squarings = jnp.clip(jnp.ceil(jnp.log2(extent / REACH)), 0, len(HALVINGS) - 1).astype(jnp.int32)
+    a = a * jnp.asarray(HALVINGS, extent.dtype)[squarings]
     a2 = a @ a
     a4 = a2 @ a2
     powers = [identities(a), a2, a4, a4 @ a2]

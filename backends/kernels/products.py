@@ -3,9 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from backends.binding import NUMPY, XLA, Bound, binder, fence
+from backends.binding import NUMPY, XLA, Bound, binder, by_platform, fence
 from tape.schema import Signature
-from tape.types import HOST
 
 
 @binder("MatMul", backend=XLA, halves=True)
@@ -14,10 +13,11 @@ def matmul(xp: Any, signature: Signature) -> Bound:
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product fuses with its neighbours
         return xp.multiply
     work = a.size * b.shape[-1]
-    if signature.type.device == HOST and a.ndim > 1 and b.ndim == 2 and type(work) is int and work >= 1 << 21:
-        # XLA would copy a stack to flatten it, and fold a transpose into the product, which then takes a slower
-        # library. Avoiding both saves a small transformer 7%.
-        return lambda x, y: (fence(x.reshape(-1, b.shape[0])) @ y).reshape(signature.type.shape)
+    if a.ndim > 1 and b.ndim == 2 and type(work) is int and work >= 1 << 21:
+        # On a CPU, XLA would copy a stack to flatten it, and fold a transpose into the product, which then takes a
+        # slower library. Avoiding both saves a small transformer 7%.
+        shape = signature.type.shape
+        return by_platform(xp.matmul, cpu=lambda x, y: (fence(x.reshape(-1, b.shape[0])) @ y).reshape(shape))
     return xp.matmul
 
 

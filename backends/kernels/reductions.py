@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, fence
+from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, fence
 from backends.kernels.shapes import SHARED, shared
 from tape.ops import count
 from tape.schema import Signature
@@ -20,11 +20,11 @@ _UFUNCS: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "All": np.
 
 def _is_large(signature: Signature) -> bool:
     (x,) = signature.inputs
-    return x.device.startswith("cpu") and type(x.size) is int and x.size >= LARGE
+    return type(x.size) is int and x.size >= LARGE
 
 
 def _by_slices(xp: Any, combine: np.ufunc, signature: Signature) -> Bound | None:
-    """A large reduction over a few elements, as elementwise ops. Both libraries are slow on short inner loops."""
+    """A large reduction over a few elements, as elementwise ops. On a CPU, short inner loops are slow."""
     shape, axes = signature.inputs[0].shape, signature.attrs["axes"]
     if not (_is_large(signature) and 1 < count(shape, axes) <= FEW):
         return None
@@ -51,11 +51,11 @@ def all_or_any(xp: Any, signature: Signature) -> Bound:
 @binder("Sum", passes=2)
 def total(xp: Any, signature: Signature) -> Bound:
     x, axes = signature.inputs[0], signature.attrs["axes"]
-    if len(axes) > 1 and (sliced := _by_slices(xp, np.add, signature)):
-        return sliced
-    if xp is not np:
-        return functools.partial(_folded_sum, xp, axes) if axes and _is_large(signature) else lambda x: xp.sum(x, axes)
-    return summing(x.shape, axes, signature.operands[0])
+    sliced = _by_slices(xp, np.add, signature) if len(axes) > 1 else None
+    if xp is np:
+        return sliced or summing(x.shape, axes, signature.operands[0])
+    folded = functools.partial(_folded_sum, xp, axes) if axes and _is_large(signature) else None
+    return by_platform(lambda x: xp.sum(x, axes), cpu=sliced or folded)
 
 
 def summing(shape: Shape, axes: tuple[int, ...], dtype: np.dtype) -> Bound:
@@ -112,7 +112,7 @@ def max_or_min(xp: Any, signature: Signature) -> Bound:
         # With its default options, as in an exported program, XLA can skip NaN.
         return xp.where(xp.any(xp.isnan(x), axes), xp.nan, result) if signature.type.kind == "f" else result
 
-    return _by_slices(xp, _UFUNCS[name], signature) or extremum
+    return by_platform(extremum, cpu=_by_slices(xp, _UFUNCS[name], signature))
 
 
 @binder("ArgMax", "ArgMin", passes=2)

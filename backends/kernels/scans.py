@@ -8,9 +8,8 @@ import numpy as np
 from jax import lax
 from scipy.linalg import get_blas_funcs
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, kernel
+from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, kernel
 from tape.schema import Signature
-from tape.types import HOST
 
 BLOCK = 60  # not a power of two, so that the blocks' elements do not compete for the same cache lines
 
@@ -90,11 +89,10 @@ def _blocked_cumsum(x: Array) -> Array:
 @binder("Cumsum", "Cumprod", backend=XLA)
 def accumulate_on_xla(xp: Any, signature: Signature) -> Bound:
     type_, summing = signature.type, signature.schema.name == "Cumsum"
-    if type_.device != HOST:
-        return partial(lax.cumsum if summing else lax.cumprod, **signature.attrs)
+    on_cpu: Bound = partial(_scanned, *((xp.add, 0) if summing else (xp.multiply, 1)), **signature.attrs)
     if summing and type_.ndim == 1 and type(type_.size) is int and type_.size > BLOCK**2:
-        return _directed(_blocked_cumsum, signature)
-    return partial(_scanned, *((xp.add, 0) if summing else (xp.multiply, 1)), **signature.attrs)
+        on_cpu = _directed(_blocked_cumsum, signature)
+    return by_platform(partial(lax.cumsum if summing else lax.cumprod, **signature.attrs), cpu=on_cpu)
 
 
 @binder("LinearRecurrence", backend=XLA)
@@ -102,9 +100,10 @@ def recurrence_on_xla(xp: Any, signature: Signature) -> Bound:
     def compose(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
         return first[0] * second[0], second[0] * first[1] + second[1]
 
-    if signature.type.device == HOST:
-        return partial(_scanned, lambda y, factor, term: factor * y + term, 0, **signature.attrs)
-    return lambda *inputs: lax.associative_scan(compose, inputs, **signature.attrs)[1]
+    in_turn = partial(_scanned, lambda y, factor, term: factor * y + term, 0, **signature.attrs)
+    if type(signature.type.shape[signature.attrs["axis"]]) is not int:  # an associative scan needs to know its depth
+        return in_turn
+    return by_platform(lambda *inputs: lax.associative_scan(compose, inputs, **signature.attrs)[1], cpu=in_turn)
 
 
 @kernel("ProdOfOthers", passes=8)

@@ -1,9 +1,12 @@
+import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, kernel
+from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, kernel
+from tape.schema import Signature
 
 UNROLLED = 32
 
@@ -15,9 +18,26 @@ def sliding_dots_on_numpy(xp: Any, long: Array, short: Array) -> Array:
     return np.einsum("...ik,...k->...i", np.lib.stride_tricks.sliding_window_view(long, short.shape[-1], -1), short)
 
 
-@kernel("SlidingDots", backend=XLA)
-def sliding_dots_on_xla(xp: Any, long: Array, short: Array) -> Array:
-    """A loop over the taps or over the results, whichever are fewer. `lax.conv` is slow with one channel."""
+@binder("SlidingDots", backend=XLA)
+def sliding_dots_on_xla(xp: Any, signature: Signature) -> Bound:
+    known = all(type(type_.size) is int and type_.size for type_ in signature.inputs)
+    return by_platform(_by_convolution, cpu=_by_loop) if known and signature.type.inexact else _by_loop
+
+
+def _by_convolution(long: Array, short: Array) -> Array:
+    """Each pair of vectors is one group of a convolution."""
+    stack = jnp.broadcast_shapes(long.shape[:-1], short.shape[:-1])
+    if math.prod(short.shape[:-1]) == 1:
+        images, kernels = long.reshape(-1, 1, long.shape[-1]), short.reshape(1, 1, -1)
+    else:
+        long, short = (jnp.broadcast_to(x, (*stack, x.shape[-1])) for x in (long, short))
+        images, kernels = long.reshape(1, -1, long.shape[-1]), short.reshape(-1, 1, short.shape[-1])
+    result = lax.conv_general_dilated(images, kernels, (1,), "VALID", feature_group_count=len(kernels))
+    return result.reshape(*stack, -1)
+
+
+def _by_loop(long: Array, short: Array) -> Array:
+    """Over the taps or over the results, whichever are fewer. On a CPU, `lax.conv` is slow with one channel."""
     taps = short.shape[-1]
     results = long.shape[-1] - taps + 1
 
@@ -27,9 +47,9 @@ def sliding_dots_on_xla(xp: Any, long: Array, short: Array) -> Array:
         return total + lax.dynamic_slice_in_dim(long, k, results, -1) * tap
 
     def dot(i: Array) -> Array:
-        return xp.sum(lax.dynamic_slice_in_dim(long, i, taps, -1) * short, -1, long.dtype)
+        return jnp.sum(lax.dynamic_slice_in_dim(long, i, taps, -1) * short, -1, long.dtype)
 
     if results < taps:
-        return xp.moveaxis(lax.map(dot, xp.arange(results)), 0, -1)
-    zeros = xp.zeros((*xp.broadcast_shapes(long.shape[:-1], short.shape[:-1]), results), long.dtype)
+        return jnp.moveaxis(lax.map(dot, jnp.arange(results)), 0, -1)
+    zeros = jnp.zeros((*jnp.broadcast_shapes(long.shape[:-1], short.shape[:-1]), results), long.dtype)
     return lax.fori_loop(0, taps, add_tap, zeros, unroll=min(taps, UNROLLED))

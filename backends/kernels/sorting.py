@@ -1,10 +1,12 @@
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, kernel
+from backends.binding import NUMPY, XLA, Array, by_platform, kernel
+from backends.kernels.float_bits import unless_emulated
 
 SHORT = 512  # below this many elements, preparing a faster sort takes longer than NumPy's stable one
 
@@ -44,7 +46,9 @@ def argsort_on_numpy(xp: Any, x: Array, *, axis: int) -> Array:
 
 @kernel("ArgSort", backend=XLA)
 def argsort_on_xla(xp: Any, x: Array, *, axis: int) -> Array:
-    return _packed_argsort(xp, x, axis) if _packs(x, axis) else xp.argsort(_ordered_bits(xp, x), axis, stable=True)
+    by_value = partial(xp.argsort, axis=axis, stable=True)
+    by_bits = unless_emulated(x.dtype, lambda x: by_value(_ordered_bits(xp, x)), by_value)
+    return by_platform(by_bits, cpu=partial(_packed_argsort, xp, axis=axis) if _packs(x, axis) else None)(x)
 
 
 @kernel("SearchSorted", passes=10)

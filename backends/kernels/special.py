@@ -12,6 +12,7 @@ from jax import lax
 
 from backends.binding import NUMPY, XLA, Array, binder, kernel
 from backends.kernels.elementwise import log1p
+from backends.kernels.float_bits import copysign
 from tape.ops.elementwise import horner
 
 
@@ -119,7 +120,7 @@ def rel_entr(xp: Any, x: Array, y: Array) -> Array:
 
 def _unscaled(xp: Any, scaled: Array, x: Array) -> Array:
     half = xp.exp(xp.abs(x) / 2)  # the whole would overflow before the result does
-    return xp.where(xp.isinf(x), xp.copysign(x, scaled), scaled * half * half)
+    return xp.where(xp.isinf(x), (np.copysign if xp is np else copysign)(x, scaled), scaled * half * half)
 
 
 @kernel("BesselI0", passes=20)

@@ -10,7 +10,8 @@ import scipy.special
 from jax import lax
 
 from backends.binding import XLA, Array, kernel
-from backends.kernels.special import from_scipy, library, on_host
+from backends.kernels.float_bits import signbit
+from backends.kernels.special import from_scipy, on_host
 from tape.ops.elementwise import horner
 
 from_scipy(Gamma="gamma", Lgamma="gammaln", GammaSign="gammasgn", ReciprocalGamma="rgamma")
@@ -18,11 +19,18 @@ on_host({
     "Igamma": scipy.special.gammainc, "Igammac": scipy.special.gammaincc, "Betainc": scipy.special.betainc,
     "Zeta": scipy.special.zeta,
 })  # fmt: skip
-library(XLA, {"GammaSign": jax.scipy.special.gammasgn})
 
 
 def _is_pole(xp: Any, x: Array) -> Array:
     return (x <= 0) & (x == xp.floor(x))
+
+
+@kernel("GammaSign", backend=XLA)
+def gammasgn(xp: Any, x: Array) -> Array:
+    if xp is np:
+        return scipy.special.gammasgn(x)
+    negative = xp.where(x == 0, signbit(x), (x < 0) & (xp.floor(x) % 2 != 0))
+    return xp.where(xp.isnan(x) | (_is_pole(xp, x) & (x != 0)), np.nan, xp.where(negative, -1, xp.ones_like(x)))
 
 
 @kernel("Lgamma", backend=XLA)
@@ -35,7 +43,7 @@ def _signed_exp(xp: Any, x: Array, power: int) -> Array:
     wide = x.astype(np.float64)
     small = xp.abs(wide) < 0.5
     moved = xp.where(small, wide + 1, wide)
-    result = jax.scipy.special.gammasgn(moved) * xp.exp(power * lax.lgamma(moved))
+    result = gammasgn(xp, moved) * xp.exp(power * lax.lgamma(moved))
     return xp.where(small, result / wide if power > 0 else result * wide, result)
 
 
@@ -66,7 +74,7 @@ def _signed_log_beta(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     small, large = xp.minimum(small, large), xp.maximum(small, large)
     total = small + large
     for x in (small, large, total):
-        sign = sign * xp.where(_is_pole(xp, x) | infinite, 1, special.gammasgn(x))
+        sign = sign * xp.where(_is_pole(xp, x) | infinite, 1, gammasgn(xp, x))
     # gammaln(large) - gammaln(total) cancels, so Stirling's series is subtracted term by term.
     series = small - small * xp.log(total) - (large - 0.5) * xp.log1p(small / large)
     series = series + _stirling_remainder(large) - _stirling_remainder(total)

@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, fence, kernel
+from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, fence, kernel
 from tape.ops.windows import Padding, span, window_counts
 from tape.schema import Signature
-from tape.types import HOST, Shape, float32
+from tape.types import HALVES, Shape, float32
 
 MAX_SLICES = 128  # an XLA program takes a window apart slice by slice only up to this size
 MAX_TERMS = 32  # up to this many products per result, a fused loop beats a matrix product
@@ -123,12 +123,17 @@ def _conv_by_terms(xp: Any, x: Array, w: Array, **attrs: Any) -> Array:
     return fence(sum(terms[1:], terms[0]))
 
 
-def _has_fast_convolution(signature: Signature) -> bool:
-    """On a CPU, XLA's convolution is a plain loop unless it is in float32 and in one group."""
-    result = signature.type
-    if result.device != HOST:
-        return result.kind == "f"
-    return result.kind == "f" and result.dtype.itemsize <= float32.itemsize and signature.attrs["groups"] == 1
+def _convolution(signature: Signature, taps: int, library: Bound, patches: Bound, terms: Bound | None = None) -> Bound:
+    """The formulation that suits each platform. An accelerator takes half precision as it is, and a CPU widens it."""
+    type_ = signature.type
+    wide = float32 if type_.dtype in HALVES else type_.dtype
+    # On a CPU, XLA's convolution is a plain loop unless it is in float32 and in one group.
+    is_fast = wide == float32 and signature.attrs["groups"] == 1
+    on_cpu = terms or (library if is_fast or taps > MAX_SLICES else patches)
+    return by_platform(
+        library if type_.inexact else patches,  # a GPU has no convolution of integers
+        cpu=lambda x, y: on_cpu(x.astype(wide), y.astype(wide)).astype(type_.dtype),
+    )
 
 
 def _layout(*pairs: tuple[int, int], rank: int) -> lax.ConvDimensionNumbers:
@@ -136,27 +141,26 @@ def _layout(*pairs: tuple[int, int], rank: int) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(*[(*pair, *[a for a in range(rank) if a not in pair]) for pair in pairs])
 
 
-@binder("Conv", backend=XLA)
+@binder("Conv", backend=XLA, halves=True)
 def conv_on_xla(xp: Any, signature: Signature) -> Bound:
     attrs, (*window, channels, _) = signature.attrs, signature.inputs[1].shape
-    last = len(window) + 1
-    if signature.type.device == HOST and 0 < math.prod(window) * channels <= MAX_TERMS:
-        return partial(_conv_by_terms, xp, **attrs)
-    if not _has_fast_convolution(signature) and math.prod(window) <= MAX_SLICES:
-        return partial(_conv_by_patches, xp, **attrs)
+    last, taps = len(window) + 1, math.prod(window)
     layout = _layout((0, last), (last, last - 1), (0, last), rank=last + 1)
-    return lambda x, w: lax.conv_general_dilated(
-        x, w, attrs["stride"], attrs["padding"], attrs["spread"], attrs["dilation"], layout, attrs["groups"]
-    )
+
+    def library(x: Array, w: Array) -> Array:
+        return lax.conv_general_dilated(
+            x, w, attrs["stride"], attrs["padding"], attrs["spread"], attrs["dilation"], layout, attrs["groups"]
+        )
+
+    terms = partial(_conv_by_terms, xp, **attrs) if 0 < taps * channels <= MAX_TERMS else None
+    return _convolution(signature, taps, library, partial(_conv_by_patches, xp, **attrs), terms)
 
 
-@binder("ConvBackpropFilter", backend=XLA)
+@binder("ConvBackpropFilter", backend=XLA, halves=True)
 def kernel_gradient_on_xla(xp: Any, signature: Signature) -> Bound:
     attrs, (image, result) = signature.attrs, signature.inputs
     window, spread, dilation, stride = (attrs[name] for name in ("window", "spread", "dilation", "stride"))
     last = len(window) + 1
-    if not _has_fast_convolution(signature) and math.prod(window) <= MAX_SLICES:
-        return partial(_kernel_gradient_by_patches, xp, **attrs)
     # The cotangent slides over the image, and the batch is what gets summed.
     covered = [span(window[a], dilation[a]) + span(result.shape[a + 1], stride[a]) - 1 for a in range(last - 1)]
     padding = [
@@ -164,9 +168,12 @@ def kernel_gradient_on_xla(xp: Any, signature: Signature) -> Bound:
         for a, (before, _) in enumerate(attrs["padding"])
     ]
     layout = _layout((last, 0), (last, 0), (last - 1, last), rank=last + 1)
-    return lambda x, y: lax.conv_general_dilated(
-        x, y, dilation, padding, spread, stride, layout, batch_group_count=attrs["groups"]
-    )
+
+    def library(x: Array, y: Array) -> Array:
+        groups = attrs["groups"]
+        return lax.conv_general_dilated(x, y, dilation, padding, spread, stride, layout, batch_group_count=groups)
+
+    return _convolution(signature, math.prod(window), library, partial(_kernel_gradient_by_patches, xp, **attrs))
 
 
 def _along(xp: Any, x: Array, axis: int, before: int, length: int) -> Array:

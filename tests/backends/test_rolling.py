@@ -24,7 +24,7 @@ def sizes(monkeypatch):
         found.append((len(graph.body), len(list(result.signatures()))))
         return result
 
-    monkeypatch.setattr(planning, "rolled", rolling)
+    monkeypatch.setattr("backends.executables.rolled", rolling)
     return found
 
 
@@ -160,7 +160,7 @@ def test_a_random_program_in_a_loop_is_the_same_rolled(program, steps, seed):
     graphs, original = [], planning.Program._run_on_numpy
 
     def both(self, data, undo):
-        self._tidy()
+        self._optimise()
         graphs.append(shorter := rolled(self.graph))
         results = QUIET.copy().run(Plan(shorter), list(self.pick(data)))
         assert len(shorter.body) < len(self.graph.body)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
+from backends import executables
 from tests.probes import counting, python
 
 
@@ -100,3 +101,13 @@ def test_fresh_processes_promote_at_the_same_call_and_give_the_same_bits_whateve
     first, second = (python(script, TICK=tick, PYTHONHASHSEED=tick, AUTODIFF_EXECUTION="").stdout for tick in "09")
     assert first == second
     assert int(first.split()[0]) > 0
+
+
+def test_a_graph_is_rolled_once_on_its_way_to_xla(monkeypatch):
+    graphs, rolled = [], executables.rolled
+    monkeypatch.setattr(executables, "rolled", lambda graph: graphs.append(graph) or rolled(graph))
+    x = ad.asarray(np.ones(200_003))
+    with ad.execution("auto"), counting() as added:
+        for _ in range(200):
+            ad.exp(-ad.tanh(x * x + x) * x).block_until_ready()
+    assert (added.compilations, len(graphs)) == (1, 1)
