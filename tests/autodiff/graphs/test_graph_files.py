@@ -6,8 +6,8 @@ import stat
 from importlib import resources
 from pathlib import Path
 
-import jax
 import fsspec
+import jax
 import jsonschema
 import numpy as np
 import pytest
