@@ -39,11 +39,28 @@ RECORDED_BY = THROUGH | {
 NAMES = [*DRAWN, *RECORDED_BY]
 
 
+def by_eigenvectors(a):
+    w, v = ad.linalg.eig(a)
+    return [ad.abs(v) ** 2 @ ad.abs(w)]
+
+
+# Libraries differ in the signs and the order of the vectors that these give, so each is put where that cancels.
+FACTORIZATIONS = {
+    "Eig": by_eigenvectors,
+    "Eigh": lambda a: [ad.abs(x) ** 2 for x in ad.linalg.eigh(a)],
+    "Qr": lambda a: [ad.abs(x) ** 2 for x in ad.linalg.qr(a)],
+    "Svd": lambda a: [ad.abs(x) ** 2 for x in ad.linalg.svd(a)],
+}
+
+
 def subjects(name, dtypes=None):
     """By default, one for each dtype that the checker tries."""
     if name in RECORDED_BY:
         inputs = [np.array([[0.7], [-1.2]]), np.array([0.4])]
         return [Subject(lambda *inputs: jax.tree.leaves(RECORDED_BY[name](*inputs)), inputs)]
+    if name in FACTORIZATIONS:
+        a = np.random.default_rng(0).normal(size=(3, 3))
+        return [Subject(FACTORIZATIONS[name], [a.astype(dtype)]) for dtype in dtypes or ("f8", "f4", "c16")]
     schema = ad.op_schema(name)
     search = Search(lambda case: op_subject(schema, case), Report(name, 0), 1, [])
     with isolated():
