@@ -5,42 +5,42 @@ from autodiff import shadowing as _shadowing  # first, since it explains why the
 # isort: split
 from autodiff import distributed, fft, linalg, nn, optim, random, special
 from autodiff.arrays import *
-from autodiff.cancellation import *
-from autodiff.checkpointing import *
-from autodiff.contraction import *
-from autodiff.control_flow import *
-from autodiff.custom import *
-from autodiff.custom_devices import *
-from autodiff.explanation import *
-from autodiff.gradient_tape import *
+from autodiff.arrays.contraction import *
+from autodiff.containers.trees import *  # type: ignore[assignment]  # its `ravel` takes nests, and hides NumPy's
+from autodiff.debug.detect_nans import *
+from autodiff.debug.explain import *
+from autodiff.extend.custom_gradient import *
+from autodiff.extend.define_op import *
+from autodiff.extend.override_gradient import *
+from autodiff.extend.register_backend import *
 from autodiff.graphs import *  # type: ignore[assignment]  # its `trace` takes functions and arrays
 from autodiff.interop import *
-from autodiff.jacobians import *
-from autodiff.jitting import *
-from autodiff.nans import *
-from autodiff.overriding import *
-from autodiff.reverse import *
-from autodiff.runtime import *
-from autodiff.sharding import *
+from autodiff.runtime.cancellation import *
+from autodiff.runtime.execution import *
+from autodiff.runtime.sharding import *
 from autodiff.structured import *
-from autodiff.trees import *  # type: ignore[assignment]  # its `ravel` takes nests, and hides NumPy's
-from autodiff.user_ops import *
-from autodiff.vectorising import *
+from autodiff.transforms.checkpoint import *
+from autodiff.transforms.control_flow import *
+from autodiff.transforms.grad import *
+from autodiff.transforms.gradient_tape import *
+from autodiff.transforms.jacobians import *
+from autodiff.transforms.jit import *
+from autodiff.transforms.vmap import *
 from gradients.registry import get_gradient as get_gradient
 from gradients.registry import list_ops as list_ops
 from gradients.registry import op_schema as op_schema
 from gradients.registry import register_gradient as register_gradient
 from tape.errors import GradientError as GradientError
 from tape.errors import TraceError as TraceError
-from tape.tensor import Tensor as Tensor
+from tape.recorder.tensor import Tensor as Tensor
 from tape.variable import Variable as Variable
 
 # isort: split
 from autodiff import boundary as _boundary
-from autodiff import display as _display
-from autodiff import hints as _hints
-from autodiff import methods as _methods
-from autodiff import plugins as _plugins
+from autodiff.debug import display as _display
+from autodiff.debug import hints as _hints
+from autodiff.dispatch import methods as _methods
+from autodiff.extend import plugins as _plugins
 
 __all__ = _boundary.publish(__name__, ["distributed", "fft", "linalg", "nn", "optim", "random", "special"])
 _hints.install(__name__)

@@ -7,11 +7,11 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from tape.errors import OUR_FOLDERS, hide_our_frames
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 def advise(error: BaseException) -> None:
-    """Add to an error what to type instead. `autodiff.hints`, which knows every public class, replaces this."""
+    """Add to an error what to type instead. `autodiff.debug.hints`, which knows every public class, replaces this."""
 
 
 def boundary(function: Callable[..., Any]) -> Callable[..., Any]:

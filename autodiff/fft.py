@@ -12,12 +12,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from autodiff.arrays.shapes import roll
 from tape import ops
+from tape.ir.symbolic_sizes import as_size
+from tape.ir.types import KINDS, Axes, as_dtype, as_shape, float64
 from tape.ops.creation import placed
 from tape.ops.fft import ADJOINT_NORMS, FFT, IRFFT, RFFT
-from tape.recorder import apply, as_tensor
-from tape.sizes import as_size
-from tape.tensor import Tensor
-from tape.types import KINDS, Axes, as_dtype, as_shape, float64
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft", "irfft",

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.nesting import SEQUENCE, Structure, flatten_any
+from autodiff.containers.structure import SEQUENCE, Structure, flatten_any
+from autodiff.containers.trees import is_setting
 from autodiff.parameters import check
-from autodiff.trees import is_setting
 from backends.cancellation import uncancellable
 from tape import ops
-from tape.calling import call
-from tape.log import thread
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.tracing import graph_of
-from tape.types import HALVES, HOST, float32, float64, real_dtype
-from tape.values import Value
+from tape.ir.types import HALVES, HOST, float32, float64, real_dtype
+from tape.recorder.log import thread
+from tape.recorder.record import as_tensor
+from tape.recorder.replay import call
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import graph_of
+from tape.recorder.value import Value
 from tape.variable import Variable
 
 __all__ = ["SGD", "Adam", "Optimizer"]
@@ -156,7 +156,7 @@ class Optimizer:
             self._update([steps, *settings], gradients, updates, wait=on_host and not log.tracing)
         except BaseException:
             if updates:  # the old values may be gone, so the step is finished and not undone
-                with uncancellable():  # recording a large update can bring on a cut
+                with uncancellable():  # recording a large update can bring on a flush
                     self._update([steps, *settings], gradients, updates, wait=False)
             raise
         finally:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tape import ops
-from tape.tensor import Tensor, on_host
+from tape.recorder.tensor import Tensor, on_host
 
 
 def check(parameter: Any, holds: Callable[[Any], Any], requirement: str) -> Callable[[Tensor], Tensor]:

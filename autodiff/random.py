@@ -18,13 +18,13 @@ from autodiff.arrays.writing import write
 from autodiff.parameters import check
 from tape import ops
 from tape.errors import TraceError
-from tape.log import thread
+from tape.ir.types import HALVES, KINDS, Shape, as_dtype, as_shape, broadcast_shapes, float32, float64, int64
 from tape.ops.nn import real_floating
 from tape.ops.random import random_bits, uint64
-from tape.recorder import as_tensor
-from tape.tensor import Tensor, on_host
-from tape.tracing import REUSED
-from tape.types import HALVES, KINDS, Shape, as_dtype, as_shape, broadcast_shapes, float32, float64, int64
+from tape.recorder.log import thread
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor, on_host
+from tape.recorder.tracing import REUSED
 from tape.variable import Counter
 
 __all__ = ["Generator", "default_rng"]

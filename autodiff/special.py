@@ -7,8 +7,9 @@ from typing import Any
 
 import ml_dtypes
 
-from autodiff.elementwise import sinc
+from autodiff.arrays.elementwise import sinc
 from tape import ops
+from tape.ir.types import Axes, float64
 from tape.ops import (
     beta,
     betainc,
@@ -48,8 +49,7 @@ from tape.ops import (
 from tape.ops.arithmetic import promoted
 from tape.ops.kinds import dividing, named
 from tape.ops.nn import real_floating
-from tape.tensor import Tensor
-from tape.types import Axes, float64
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "beta", "betainc", "betaln", "boxcox", "boxcox1p", "cbrt", "digamma", "entr", "erf", "erfc", "erfcinv", "erfcx",

@@ -2,12 +2,12 @@
 
 import math
 
-from backends.binding import NUMPY
-from tape.graph import Graph
+from backends.registry import NUMPY
+from tape.ir.graph import Graph
+from tape.ir.schema import INPUT, ITEM, Signature
+from tape.ir.types import HOST
 from tape.ops.control import WHILE
 from tape.ops.products import MATMUL
-from tape.schema import INPUT, ITEM, Signature
-from tape.types import HOST
 
 NUMPY_CALL = 0.75
 NUMPY_BYTE = 4e-5  # moving a byte through NumPy, beyond what a fused loop takes
@@ -47,7 +47,7 @@ def _op_saving(signature: Signature) -> float:
         return steps * sum(5 * NUMPY_CALL + sum(op_saving(node[0]) for node in g.nodes) for g in signature.graphs)
     sizes = [type_.nbytes for type_ in (*signature.inputs, *signature.outputs)]
     if schema.kind == "movement":  # a view costs nothing, and indexing touches only the part that it names
-        sizes = sizes[1:-1] if "add" in signature.attrs else sizes[-1:] if schema.selects else []
+        sizes = sizes[1:-1] if schema.writes else sizes[-1:] if schema.selects else []
     if _is_on_device(signature):
         return kernel.passes * (NUMPY_CALL + ACCELERATOR_BYTE * sum(sizes))
     hand_off = XLA_PRODUCT if schema is MATMUL and sum(sizes) > PRODUCT_BYTES else 0

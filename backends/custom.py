@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from backends.folding import constant_bytes
+from backends.passes.constant_folding import constant_bytes
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import Failure
-from tape.graph import Graph
-from tape.log import separate_log
-from tape.types import HOST
+from tape.ir.graph import Graph
+from tape.ir.types import HOST
+from tape.recorder.log import separate_log
 
 
 @dataclass(eq=False, slots=True)

@@ -20,7 +20,7 @@ from backends.custom import Buffer, Custom
 from backends.threads import wait
 from backends.unchecked import Unchecked, subject_to, verified
 from tape.errors import Failure
-from tape.types import HOST
+from tape.ir.types import HOST
 
 
 class _Runtime:

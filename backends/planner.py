@@ -1,4 +1,4 @@
-"""The planner: the log's executor. It runs a light cut op by op at first, and makes a program of any other."""
+"""The planner: the log's executor. It runs a light flush op by op at first, and makes a program of any other."""
 
 from __future__ import annotations
 
@@ -11,34 +11,36 @@ from typing import Any
 from backends import costs
 from backends.cancellation import check, checked, scopes
 from backends.devices import runtime
-from backends.immediate import run_immediately
-from backends.numpy import QUIET, Undo
-from backends.programs import Program
+from backends.numpy.immediate import run_immediately
+from backends.numpy.plan import QUIET, Undo
+from backends.program import Program
 from backends.settings import settings, totals
 from backends.threads import wait as wait
-from tape.cache import Cache, Sights, graph_cache, graph_weight
-from tape.cuts import Cut, Store
-from tape.graph import Node
-from tape.schema import INPUTS, input_node
-from tape.types import OPAQUE
+from tape.cache import Cache, SeenCounter, graph_cache, graph_weight
+from tape.ir.graph import Node
+from tape.ir.schema import INPUTS, input_node
+from tape.ir.types import OPAQUE
+from tape.recorder.flushing import Flush, Store
 
 programs: Cache[Program] = graph_cache()
-_sights = Sights()
+_seen = SeenCounter()
 _signature, _light, _nbytes = itemgetter(0), attrgetter("light"), attrgetter("nbytes")
 
 
-def execute(cut: Cut, data: list[Any], undo: Undo, store: Store | None = None) -> tuple[Sequence[int], Sequence[Any]]:
-    """Run a cut: the positions of the pending nodes that are held, and their data."""
-    program = programs.get(cut)
+def execute(
+    flush: Flush, data: list[Any], undo: Undo, store: Store | None = None
+) -> tuple[Sequence[int], Sequence[Any]]:
+    """Run a flush: the positions of the pending nodes that are held, and their data."""
+    program = programs.get(flush)
     if program is None:
-        nodes = _nodes_of(cut)
+        nodes = _nodes_of(flush)
         results: list[Any] = []
-        runs = _sights.count(cut, len(nodes)) - 1 if _is_light(nodes) else None
-        if runs is not None and runs < costs.TIDY_RUNS and hurry(nodes, data, results):
-            kept = [p for p in compress(range(len(nodes)), cut.held) if nodes[p][0].schema not in INPUTS]
+        runs = _seen.count(flush, len(nodes)) - 1 if _is_light(nodes) else None
+        if runs is not None and runs < costs.TIDY_RUNS and run_unplanned(nodes, data, results):
+            kept = [p for p in compress(range(len(nodes)), flush.held) if nodes[p][0].schema not in INPUTS]
             return kept, list(map(results.__getitem__, kept))
-        program = Program(nodes, cut.held, partial(programs.grow, cut), runs or 0)
-        programs.put(cut, program, graph_weight(len(nodes) + len(program.graph.nodes)))
+        program = Program(nodes, flush.held, partial(programs.grow, flush), runs or 0)
+        programs.put(flush, program, graph_weight(len(nodes) + len(program.graph.nodes)))
     if program.idle:
         return (), ()
     if scopes:
@@ -49,15 +51,15 @@ def execute(cut: Cut, data: list[Any], undo: Undo, store: Store | None = None) -
     return ((), ()) if computed is None else (program.results, computed)
 
 
-def _nodes_of(cut: Cut) -> tuple[Node, ...]:
-    """A cut's nodes, with an input in place of each op that has run already."""
-    nodes = tuple(chain.from_iterable(cut.parts))
-    if cut.pending is None:
+def _nodes_of(flush: Flush) -> tuple[Node, ...]:
+    """A flush's nodes, with an input in place of each op that has run already."""
+    nodes = tuple(chain.from_iterable(flush.parts))
+    if flush.pending is None:
         return nodes
     return tuple(
         [
             node if waits or len(node) == 1 else input_node(node[0].type if node[0].items is None else OPAQUE)
-            for node, waits in zip(nodes, cut.pending, strict=True)
+            for node, waits in zip(nodes, flush.pending, strict=True)
         ]
     )
 
@@ -67,7 +69,7 @@ def _is_light(nodes: tuple[Node, ...]) -> bool:
     return all(map(_light, signatures)) and sum(map(_nbytes, signatures)) <= costs.UNPLANNED_BYTES
 
 
-def hurry(nodes: Sequence[Node], data: Iterable[Any], results: list[Any]) -> bool:
+def run_unplanned(nodes: Sequence[Node], data: Iterable[Any], results: list[Any]) -> bool:
     """Run light nodes with no plan. It declines if one fails: a plan knows how to spoil only what depends on it."""
     if settings.mode == "xla" and runtime.usable:
         return False

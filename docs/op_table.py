@@ -5,7 +5,7 @@ from pathlib import Path
 import autodiff as ad
 from autodiff.graphs.attrs import declared
 from gradients.registry import RULES
-from tape.schema import Schema
+from tape.ir.schema import Schema
 
 INTRODUCTION = """\
 # Ops

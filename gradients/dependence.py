@@ -7,8 +7,8 @@ their infinite slope would spoil the rest.
 from collections.abc import Callable, Sequence
 from itertools import compress
 
-from tape.graph import Graph, Node
-from tape.schema import ITEM
+from tape.ir.graph import Graph, Node
+from tape.ir.schema import ITEM
 
 
 def _carries_derivative(node: Node) -> bool:

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gradients.contract import checked, missing_rule, takes_one
 from gradients.flags import spread
 from gradients.registry import RULES, Op, Rule, is_built_in
-from tape import ops, schema
+from gradients.rule_checks import checked, missing_rule, takes_one
+from tape import ops
 from tape.errors import GradientError
-from tape.graph import Graph
+from tape.ir import schema
+from tape.ir.graph import Graph
+from tape.ir.schema import Signature
+from tape.ir.types import Type
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, marked_parts
-from tape.schema import Signature
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import graph_of
 from tape.sweep import APPLIES, DROPS, MASKED, MOVES, PLAIN, Cotangent, result_wants
-from tape.tensor import Tensor
-from tape.tracing import graph_of
-from tape.types import Type
 
 
 class Plan(NamedTuple):
@@ -111,7 +112,7 @@ class Derivative:
         needs = [bool(level) and type_.inexact for level, type_ in zip(wanted, signature.inputs, strict=True)]
         op = Op(signature, values[:count], values[count:], needs, [c is not None for c in cotangents])
         grads = [c[0] if c else ops.filled(0, type_) for c, type_ in zip(cotangents, signature.outputs, strict=True)]
-        if "line" in op.attrs and not is_built_in(self.rule):
+        if op.can_fail and not is_built_in(self.rule):
             op.attrs = {name: value for name, value in op.attrs.items() if name != "line"}
         mask = cotangents[0][1] if len(cotangents) == 1 and cotangents[0] else None
         if signature.schema is CHECKPOINT:  # its rule sends the mask back through the ops that it runs again

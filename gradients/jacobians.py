@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from gradients.forward import push_forward
-from gradients.reverse import Function, holding, record_on_tape
+from gradients.forward.jvp import push_forward
+from gradients.reverse.tape import Function, holding, record_on_tape
 from tape import ops
 from tape.errors import TraceError
-from tape.graph import Graph
-from tape.mapping import map_flat
-from tape.tensor import Tensor
-from tape.tracing import replay
-from tape.types import Type
+from tape.ir.graph import Graph
+from tape.ir.types import Type
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import replay
+from tape.transforms.mapping import map_flat
 
 
 def of_first(graph: Graph, arguments: Sequence[Tensor], count: int) -> Function:

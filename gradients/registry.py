@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from tape.log import thread
-from tape.schema import SCHEMAS, Schema, Signature, registry_changed
-from tape.tensor import Tensor
+from tape.ir.schema import SCHEMAS, Schema, Signature, registry_changed
+from tape.recorder.log import thread
+from tape.recorder.tensor import Tensor
 
 
 class Op:

@@ -50,7 +50,7 @@ class Cache(dict[Hashable, T]):
         return len(self._young) + len(self._old)
 
 
-class Sights:
+class SeenCounter:
     """Counts how often keys have come, without keeping them alive. It forgets as soon as a `graph_cache` would."""
 
     def __init__(self) -> None:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tape.log import Log, thread
+from tape.ir.schema import registry_changed
+from tape.ir.types import PYTHON_SCALARS, can_cast_in_place
 from tape.ops.arithmetic import cast, move, stop_gradient
 from tape.ops.creation import asarray
-from tape.recorder import identity
-from tape.schema import registry_changed
-from tape.tensor import Tensor
-from tape.types import PYTHON_SCALARS, can_cast_in_place
-from tape.values import Value
+from tape.recorder.log import Log, thread
+from tape.recorder.record import identity
+from tape.recorder.tensor import Tensor
+from tape.recorder.value import Value
 
 
 class Variable(Tensor):
@@ -60,7 +60,7 @@ class Variable(Tensor):
     def _claim(self) -> None:
         self._value.owner = self._owner()
         if thread.log.listeners:
-            thread.log.sync()  # a tape looks for Variables among the inputs of each stretch
+            thread.log.sync()  # a tape looks for Variables among the inputs of each span
 
     def _rebind(self, result: Tensor) -> None:
         if thread.log.listeners:

@@ -29,7 +29,7 @@ def backend(request):
 def registry():
     """Lets a test define ops and replace rules, and puts the registry back afterwards."""
     from gradients.registry import RULES
-    from tape.schema import SCHEMAS, registry_changed
+    from tape.ir.schema import SCHEMAS, registry_changed
 
     saved = [(table, dict(table)) for table in (RULES, SCHEMAS)]
     yield

@@ -29,6 +29,7 @@ from autodiff.arrays.comparisons import *
 from autodiff.arrays.creation import *
 from autodiff.arrays.dlpack import *
 from autodiff.arrays.dtypes import *
+from autodiff.arrays.elementwise import *
 from autodiff.arrays.indexing import *
 from autodiff.arrays.joining import *
 from autodiff.arrays.padding import *
@@ -41,7 +42,6 @@ from autodiff.arrays.shapes import *
 from autodiff.arrays.signals import *
 from autodiff.arrays.statistics import *
 from autodiff.arrays.writing import *
-from autodiff.elementwise import *
 
 if not _typing.TYPE_CHECKING:  # a type checker cannot evaluate this, and takes every public name
     __all__ = [

@@ -3,9 +3,9 @@
 from typing import Any
 
 from tape import ops
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import broadcast_shapes
+from tape.ir.types import broadcast_shapes
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["allclose", "array_equal", "array_equiv", "isclose"]
 

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from autodiff.arrays import shapes
-from tape import layout, ops
-from tape.log import thread
+from tape import ops
+from tape.ir.symbolic_sizes import as_size
+from tape.ir.types import KINDS, as_dtype, as_shape, float64, int64, promote, type_of
 from tape.ops import eye, tril, triu
 from tape.ops.aliasing import as_array, is_contiguous
 from tape.ops.arithmetic import promoted
 from tape.ops.creation import placed
 from tape.ops.kinds import dividing
-from tape.recorder import as_tensor
-from tape.sizes import as_size
-from tape.tensor import Tensor
-from tape.types import KINDS, as_dtype, as_shape, float64, int64, promote, type_of
+from tape.recorder import layout
+from tape.recorder.log import thread
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "arange", "array", "asanyarray", "asarray", "ascontiguousarray", "diag", "diag_indices", "diagflat", "empty",

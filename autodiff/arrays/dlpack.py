@@ -10,9 +10,9 @@ import numpy as np
 
 from backends.devices import put
 from tape import ops
-from tape.log import thread
-from tape.tensor import Tensor
-from tape.types import bfloat16
+from tape.ir.types import bfloat16
+from tape.recorder.log import thread
+from tape.recorder.tensor import Tensor
 
 __all__ = ["from_dlpack"]
 

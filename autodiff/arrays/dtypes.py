@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 
 from backends.devices import device_name, devices
-from tape.log import thread
+from tape.ir.types import KINDS, PYTHON_SCALARS, Type, as_dtype, bfloat16, promote, real_dtype, type_of
 from tape.ops import astype
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import KINDS, PYTHON_SCALARS, Type, as_dtype, bfloat16, promote, real_dtype, type_of
+from tape.recorder.log import thread
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "__array_api_version__", "__array_namespace_info__", "astype", "can_cast", "finfo", "iinfo", "iscomplexobj",

@@ -9,13 +9,13 @@ import numpy as np
 from autodiff.arrays.creation import meshgrid
 from autodiff.arrays.shapes import broadcast_arrays, ravel
 from tape import ops
+from tape.ir.types import Axes, as_axes, as_shape, bool_, int64, promote
 from tape.ops import take_along_axis, views
 from tape.ops.aliasing import as_array
 from tape.ops.arithmetic import promoted
 from tape.ops.sorting import lines
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import Axes, as_axes, as_shape, bool_, int64, promote
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "apply_along_axis", "argwhere", "choose", "compress", "extract", "flatnonzero", "ix_", "nonzero", "piecewise",

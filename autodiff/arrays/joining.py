@@ -11,12 +11,12 @@ from autodiff.arrays.creation import arange, linspace
 from autodiff.arrays.operands import along, concrete
 from autodiff.arrays.shapes import atleast_1d, atleast_2d, atleast_3d
 from tape import ops
+from tape.ir.types import promote
 from tape.ops import concat
 from tape.ops.arithmetic import promoted
 from tape.ops.sorting import lines
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import promote
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "append", "array_split", "block", "c_", "column_stack", "concat", "concatenate", "delete", "dsplit", "dstack",

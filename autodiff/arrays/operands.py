@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from tape import ops
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import float64
+from tape.ir.types import float64
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 
 def inexact(x: Any) -> Tensor:

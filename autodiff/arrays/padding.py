@@ -8,8 +8,8 @@ from autodiff.arrays.creation import linspace
 from autodiff.arrays.operands import concrete
 from autodiff.arrays.quantiles import median
 from tape import ops
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["pad"]
 

@@ -5,9 +5,9 @@ from typing import Any
 from autodiff.arrays.shapes import atleast_1d
 from autodiff.arrays.signals import convolve
 from tape import ops
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import promote
+from tape.ir.types import promote
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["polyadd", "polyder", "polyint", "polymul", "polysub", "polyval"]
 

@@ -8,11 +8,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from autodiff.arrays.operands import conjugated
 from tape import ops
+from tape.ir.types import promote
 from tape.ops import matmul
-from tape.recalling import recalled
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import promote
+from tape.recorder.composite_cache import cached_composite
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "cross", "dot", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "trace", "vdot", "vecdot", "vecmat",
@@ -114,7 +114,7 @@ def cross(a: Any, b: Any, /, axisa: int = -1, axisb: int = -1, axisc: int = -1, 
     return ops.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], axisc)
 
 
-@recalled
+@cached_composite
 def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tensor:
     """The sum along the diagonal of two axes."""
     return ops.sum(ops.diagonal(x, offset, axis1, axis2), -1, dtype)

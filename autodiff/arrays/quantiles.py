@@ -6,9 +6,9 @@ from typing import Any
 
 from autodiff.arrays.operands import inexact
 from tape import ops
-from tape.recorder import as_tensor
-from tape.tensor import Tensor, on_host
-from tape.types import PYTHON_SCALARS, Axes, Shape, as_axes, float64, int64, promote
+from tape.ir.types import PYTHON_SCALARS, Axes, Shape, as_axes, float64, int64, promote
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor, on_host
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 

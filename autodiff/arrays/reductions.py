@@ -7,14 +7,14 @@ from typing import Any
 from autodiff.arrays.operands import masked, pad_along
 from autodiff.arrays.shapes import atleast_1d
 from tape import ops
+from tape.ir.schema import Schema
+from tape.ir.types import Axes, bool_
 from tape.ops import cumprod, cumsum
+from tape.ops.cumulative import PROD
 from tape.ops.reductions import ALL, ANY, MAX, MIN, SUM, reduce
-from tape.ops.scans import PROD
 from tape.ops.sorting import lines
-from tape.recorder import as_tensor
-from tape.schema import Schema
-from tape.tensor import Tensor
-from tape.types import Axes, bool_
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "all", "amax", "amin", "any", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "max",

@@ -8,12 +8,12 @@ from autodiff.arrays.indexing import take
 from autodiff.arrays.operands import concrete
 from autodiff.arrays.shapes import ravel
 from tape import ops
+from tape.ir.types import bool_, promote
 from tape.ops import argmax, argmin, argsort, searchsorted, sort
 from tape.ops.arithmetic import promoted
 from tape.ops.sorting import lines
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import bool_, promote
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "argmax", "argmin", "argpartition", "argsort", "digitize", "isin", "lexsort", "partition", "searchsorted", "sort",

@@ -8,18 +8,20 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from autodiff.arrays.operands import along, concrete
-from tape import layout, ops, types
-from tape.log import thread
+from tape import ops
+from tape.ir import types
+from tape.ir.symbolic_sizes import as_size
+from tape.ir.types import Axes, Shape, as_shape
 from tape.ops import views
 from tape.ops.aliasing import as_array, like
 from tape.ops.shapes import moved_order
 from tape.ops.sorting import lines
 from tape.ops.views import matrix_transpose, permute_dims
-from tape.recalling import recalled
-from tape.recorder import as_tensor
-from tape.sizes import as_size
-from tape.tensor import Tensor
-from tape.types import Axes, Shape, as_shape
+from tape.recorder import layout
+from tape.recorder.composite_cache import cached_composite
+from tape.recorder.log import thread
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "copy",
@@ -189,7 +191,7 @@ def rot90(x: Any, /, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Tensor:
     return swapaxes(flipped, first, second) if k % 2 else flipped
 
 
-@recalled
+@cached_composite
 def roll(x: Any, /, shift: Any, axis: Axes = None) -> Tensor:
     """`x` shifted along the given axes, or as a flat vector. What leaves at one end comes back at the other."""
     x = as_tensor(x)

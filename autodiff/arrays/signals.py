@@ -8,11 +8,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from autodiff.arrays.operands import along, conjugated, inexact, pad_along
 from autodiff.arrays.shapes import atleast_1d, ravel
 from tape import ops
+from tape.ir.types import Axes, bool_, complex128, float64, promote
 from tape.ops.arithmetic import promoted
 from tape.ops.sorting import lines
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import Axes, bool_, complex128, float64, promote
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["convolve", "correlate", "diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 

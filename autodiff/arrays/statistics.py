@@ -8,14 +8,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from autodiff.arrays.operands import components, concrete, conjugated, inexact, masked
 from autodiff.arrays.shapes import atleast_2d
 from tape import ops
+from tape.ir.types import HALVES, Axes, as_axes, float32, float64, int64, promote, real_dtype, type_of
 from tape.ops.arithmetic import promoted
 from tape.ops.kinds import dividing
 from tape.ops.linalg_factors import NORM
 from tape.ops.reductions import MEAN, reduce
-from tape.recalling import recalled
-from tape.recorder import apply, as_tensor
-from tape.tensor import Tensor
-from tape.types import HALVES, Axes, as_axes, float32, float64, int64, promote, real_dtype, type_of
+from tape.recorder.composite_cache import cached_composite
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["average", "bincount", "corrcoef", "cov", "mean", "nanmean", "nanstd", "nanvar", "std", "var"]
 
@@ -60,7 +60,7 @@ def _spread(
     return ops.cast(total / (freedom**0.5 if root else freedom), real_dtype(dtype))
 
 
-@recalled
+@cached_composite
 def var(
     x: Any, /, axis: Axes = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = None,
     mean: Any = None, correction: Any = None,
@@ -69,7 +69,7 @@ def var(
     return _spread(False, x, axis, dtype, ddof, keepdims, where, mean, correction)
 
 
-@recalled
+@cached_composite
 def std(
     x: Any, /, axis: Axes = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = None,
     mean: Any = None, correction: Any = None,

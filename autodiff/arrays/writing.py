@@ -9,8 +9,8 @@ from autodiff.arrays.indexing import flatnonzero, in_range
 from autodiff.arrays.shapes import ravel, resize
 from tape import ops
 from tape.ops import aliasing, keys
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"]
 

@@ -12,8 +12,8 @@ import autodiff
 from autodiff.arrays.writing import write_result
 from autodiff.dispatch.refusals import INTO_NDARRAY, followed, no_counterpart, on_values, refusal, write_on_values
 from tape import ops
-from tape.log import thread
-from tape.tensor import Tensor
+from tape.recorder.log import thread
+from tape.recorder.tensor import Tensor
 
 Function = Callable[..., Any]
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from autodiff.arrays.writing import write
 from tape.errors import GradientError
-from tape.log import thread
-from tape.tensor import Tensor
+from tape.recorder.log import thread
+from tape.recorder.tensor import Tensor
 
 INTO_NDARRAY = "a NumPy array cannot hold one. Write `a = a + t` in place of `a += t`, or make `a` with ad.zeros."
 

@@ -11,11 +11,11 @@ import autodiff
 from autodiff.arrays.operands import along, concrete
 from autodiff.arrays.writing import write
 from tape import ops
+from tape.ir.types import as_axes
 from tape.ops import keys
 from tape.ops.sorting import lines
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import as_axes
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 Function = Callable[..., Any]
 

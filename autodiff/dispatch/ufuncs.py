@@ -12,7 +12,7 @@ from autodiff.dispatch.refusals import INTO_NDARRAY, followed, no_counterpart, o
 from autodiff.dispatch.ufunc_methods import METHODS, REDUCTIONS, Function
 from tape import ops
 from tape.ops import other_types
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 @functools.cache

@@ -9,11 +9,11 @@ import numpy as np
 from autodiff.graphs import numbers
 from autodiff.graphs.attrs import REQUIRED, declared, internal, public
 from autodiff.graphs.fields import GraphFormatError, dtype_named, expect, members, shown
-from tape.graph import Graph
+from tape.ir.graph import Graph
+from tape.ir.schema import Schema, Signature
+from tape.ir.symbolic_sizes import Size
+from tape.ir.types import Type, type_of
 from tape.ops.indexing import INDEX
-from tape.schema import Schema, Signature
-from tape.sizes import Size
-from tape.types import Type, type_of
 
 MAX_ORDER = 64  # of a derivative or a power: kernels take that many steps
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from autodiff.graphs.rewriting import untraced
-from tape.graph import Graph
+from tape.ir.graph import Graph
+from tape.ir.schema import Schema, Signature
+from tape.ir.types import Type
 from tape.ops.indexing import INDEX
-from tape.schema import Schema, Signature
-from tape.types import Type
 
 REQUIRED: Any = inspect.Parameter.empty
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from autodiff.containers.structure import Structure
 from autodiff.graphs.formulas import requirements, solve
 from autodiff.graphs.guarding import guarded
 from autodiff.graphs.rewriting import specialised
-from autodiff.nesting import Structure
-from tape.graph import Graph
-from tape.sizes import Symbol, evaluate, require
-from tape.tensor import Tensor
-from tape.types import Type, type_of
+from tape.ir.graph import Graph
+from tape.ir.symbolic_sizes import Symbol, evaluate, require
+from tape.ir.types import Type, type_of
+from tape.recorder.tensor import Tensor
 
 
 class Contents(NamedTuple):

@@ -13,11 +13,11 @@ from autodiff.graphs.graph import Graph
 from autodiff.graphs.guarding import guarded
 from autodiff.graphs.rewriting import portable, specialised
 from backends.devices import runtime
-from backends.lowering import calls_back, lower, pinned_settings, with_flag
-from backends.rewrites import simplified
-from tape import graph as graphs
+from backends.passes.simplify import simplified
+from backends.xla.lowering import calls_back, lower, pinned_settings, with_flag
 from tape.errors import TraceError
-from tape.sizes import PositivePart, Size, Symbol, evaluate
+from tape.ir import graph as graphs
+from tape.ir.symbolic_sizes import PositivePart, Size, Symbol, evaluate
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 

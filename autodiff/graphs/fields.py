@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tape.errors import TraceError
-from tape.types import KINDS
+from tape.ir.types import KINDS
 
 DTYPES = {dtype.name: np.dtype(dtype.name) for dtype in KINDS}
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from tape.sizes import MAX_TEXT, PositivePart, Size, Symbol, evaluate, larger, require, smaller
-from tape.types import Type
+from tape.ir.symbolic_sizes import MAX_TEXT, PositivePart, Size, Symbol, evaluate, larger, require, smaller
+from tape.ir.types import Type
 
 MAX_BRACKETS = 12
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from autodiff.containers.structure import flatten_any
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.formulas import renewed, sizes_of
 from autodiff.graphs.listing import constant_name, distinct_names
 from autodiff.graphs.rewriting import specialised, tidied
-from autodiff.nesting import flatten_any
-from gradients.reverse import pull_back
+from gradients.reverse.tape import pull_back
 from tape import ops
-from tape.graph import Builder, Graph, needed
-from tape.schema import ITEM
-from tape.sizes import unknown_sizes
-from tape.tensor import Tensor
-from tape.tracing import Traced, replay, trace
-from tape.types import type_of
+from tape.ir.graph import Builder, Graph, needed
+from tape.ir.schema import ITEM
+from tape.ir.symbolic_sizes import unknown_sizes
+from tape.ir.types import type_of
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import Traced, replay, trace
 
 
 def gradient(contents: Contents, sources: int | None = None) -> Contents:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from autodiff.containers.structure import flatten_any
 from autodiff.graphs import drawing, nesting, reader, storage, writer
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.fields import GraphFormatError, located
 from autodiff.graphs.formulas import requirements
 from autodiff.graphs.gradient import gradient
 from autodiff.graphs.listing import Listing, Node, Value
-from autodiff.nesting import flatten_any
 from tape import ops
 from tape.cache import Cache
-from tape.calling import call, call_as_one, call_signature, unobserved
-from tape.recorder import scalar
-from tape.tensor import Tensor
-from tape.types import PYTHON_SCALARS, Type, can_cast_in_place
+from tape.ir.types import PYTHON_SCALARS, Type, can_cast_in_place
+from tape.recorder.record import scalar
+from tape.recorder.replay import call, call_as_one, call_signature, unobserved
+from tape.recorder.tensor import Tensor
 
 
 class Graph:

@@ -7,12 +7,12 @@ import numpy as np
 
 from autodiff.graphs.rewriting import Rewriter, with_graphs
 from autodiff.graphs.validation import check_inputs, check_outputs
-from tape.graph import Graph
+from tape.ir.graph import Graph
+from tape.ir.schema import Schema
+from tape.ir.symbolic_sizes import bounds, require
+from tape.ir.types import Type, broadcast_shapes, int64
 from tape.ops.arithmetic import CAST
 from tape.ops.indexing import CHECK_INDEX, INDEX
-from tape.schema import Schema
-from tape.sizes import bounds, require
-from tape.types import Type, broadcast_shapes, int64
 
 
 def _indexed(name: str, inputs: Sequence[Type], attrs: dict[str, Any]) -> dict[int, Any]:

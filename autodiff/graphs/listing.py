@@ -10,11 +10,11 @@ import numpy as np
 
 from autodiff.graphs import attrs
 from autodiff.graphs.specs import TensorSpec
-from tape.graph import Graph
-from tape.schema import ITEM, Signature
-from tape.sizes import Size
-from tape.tensor import Tensor
-from tape.types import Type
+from tape.ir.graph import Graph
+from tape.ir.schema import ITEM, Signature
+from tape.ir.symbolic_sizes import Size
+from tape.ir.types import Type
+from tape.recorder.tensor import Tensor
 
 
 class Value:

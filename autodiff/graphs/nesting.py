@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from autodiff.containers.structure import FIXED, LEAF_NODE, MAPPING, Structure, flatten_any
 from autodiff.graphs.fields import GraphFormatError, expect, members, shown
-from autodiff.nesting import FIXED, LEAF_NODE, MAPPING, Structure, flatten_any
 
 MAX_DEPTH = 32
 

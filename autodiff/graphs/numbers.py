@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.graphs.fields import GraphFormatError, expect, shown
-from tape.types import KINDS, Shape
+from tape.ir.types import KINDS, Shape
 
 MAX_LISTED = 64  # elements
 _SAFE_INTEGER = 1 << 53  # JavaScript's numbers hold no larger one exactly

@@ -13,11 +13,11 @@ from autodiff.graphs.listing import distinct_names
 from autodiff.graphs.rewriting import Rewriter
 from autodiff.graphs.validation import check_inputs, check_outputs, check_type
 from gradients.registry import op_schema
-from tape.graph import Graph
-from tape.schema import Schema
-from tape.sizes import Symbol, holds_unknown, require
-from tape.tensor import Tensor, from_numpy
-from tape.types import Type, type_of
+from tape.ir.graph import Graph
+from tape.ir.schema import Schema
+from tape.ir.symbolic_sizes import Symbol, holds_unknown, require
+from tape.ir.types import Type, type_of
+from tape.recorder.tensor import Tensor, from_numpy
 from tape.variable import Variable
 
 FORMAT, VERSION = "autodiff.graph", 1

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tape.graph import Graph, Node
+from tape.ir.graph import Graph, Node
+from tape.ir.schema import ITEM, TO_DEVICE, Schema, input_node, signature
+from tape.ir.symbolic_sizes import Size, Symbol, evaluate, larger
+from tape.ir.types import Type, bool_, type_of
 from tape.ops.control import CUSTOM_GRADIENT, PRINT
 from tape.ops.creation import SIZE
 from tape.ops.sharding import SHARD
-from tape.recorder import IDENTITY
-from tape.schema import ITEM, TO_DEVICE, Schema, input_node, signature
-from tape.sizes import Size, Symbol, evaluate, larger
-from tape.tracing import CONSTANT, constant_attrs
-from tape.types import Type, bool_, type_of
+from tape.recorder.record import IDENTITY
+from tape.recorder.tracing import CONSTANT, constant_attrs
 
 
 class Rewriter:

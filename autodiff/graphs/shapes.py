@@ -13,10 +13,10 @@ from autodiff.graphs.formulas import (
 )
 from autodiff.graphs.specs import TensorSpec
 from tape import ops
-from tape.log import thread
-from tape.sizes import Size, Symbol, evaluate, require
-from tape.tensor import Tensor
-from tape.types import PYTHON_SCALARS, Type, type_of
+from tape.ir.symbolic_sizes import Size, Symbol, evaluate, require
+from tape.ir.types import PYTHON_SCALARS, Type, type_of
+from tape.recorder.log import thread
+from tape.recorder.tensor import Tensor
 
 
 class Shapes:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.nesting import Opaque
-from tape.sizes import Size
-from tape.types import as_dtype
+from autodiff.containers.structure import Opaque
+from tape.ir.symbolic_sizes import Size
+from tape.ir.types import as_dtype
 
 
 @dataclass(frozen=True, init=False)

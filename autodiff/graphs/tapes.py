@@ -2,20 +2,20 @@
 
 from contextlib import suppress
 
+from autodiff.containers.structure import flatten_any
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.drawing import svg
 from autodiff.graphs.gradient import gradient
 from autodiff.graphs.graph import Graph
 from autodiff.graphs.listing import distinct_names
 from autodiff.graphs.rewriting import tidied, untraced
-from autodiff.nesting import flatten_any
-from gradients.watching import WatchingTape
-from tape import graph as graphs
+from gradients.reverse.watched_tape import WatchingTape
 from tape.errors import GradientError, TraceError
-from tape.graph import Node
-from tape.schema import INPUT, INPUTS, ITEM, NUMBER, input_node, signature
-from tape.tracing import CONSTANT, constant_attrs
-from tape.types import OPAQUE
+from tape.ir import graph as graphs
+from tape.ir.graph import Node
+from tape.ir.schema import INPUT, INPUTS, ITEM, NUMBER, input_node, signature
+from tape.ir.types import OPAQUE
+from tape.recorder.tracing import CONSTANT, constant_attrs
 
 
 def _nodes(tape: WatchingTape) -> tuple[list[Node], dict[int, int]]:

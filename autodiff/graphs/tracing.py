@@ -5,18 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import arrays
+from autodiff.containers.structure import Structure, flatten_any
+from autodiff.containers.trees import flatten
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.graph import Graph
 from autodiff.graphs.listing import constant_name, distinct_names
 from autodiff.graphs.rewriting import specialised, tidied
 from autodiff.graphs.shapes import Shapes
 from autodiff.graphs.specs import TensorSpec
-from autodiff.nesting import Structure, flatten_any
-from autodiff.trees import flatten
-from tape import ops, sizes, tracing
+from tape import ops
 from tape.errors import TraceError
-from tape.sizes import unknown_sizes
-from tape.tensor import Tensor
+from tape.ir import symbolic_sizes
+from tape.ir.symbolic_sizes import unknown_sizes
+from tape.recorder import tracing
+from tape.recorder.tensor import Tensor
 
 
 def trace(f: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +39,7 @@ def trace(f: Any, /, *args: Any, **kwargs: Any) -> Any:
             with unknown_sizes():
                 contents = _traced(lambda *given: f(*given, **kwargs), shapes, structure, _names(f, args))
         except (ValueError, TypeError, IndexError, AssertionError, TraceError) as error:
-            if shapes.assumed() == assumed and not shapes.learn(sizes.tracing.unequal, error):
+            if shapes.assumed() == assumed and not shapes.learn(symbolic_sizes.tracing.unequal, error):
                 raise
         else:
             if shapes.assumed() != assumed:  # formulas made before an assumption may now be simpler

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tape.graph import Graph
+from tape.ir.graph import Graph
+from tape.ir.schema import SCHEMAS, Schema, Signature
+from tape.ir.symbolic_sizes import Size, bounds
+from tape.ir.types import Type, bool_
 from tape.ops.indexing import INDEX
-from tape.schema import SCHEMAS, Schema, Signature
-from tape.sizes import Size, bounds
-from tape.types import Type, bool_
 
 MAX_AXES = 32
 MAX_VALUE_BYTES = 1 << 40

@@ -21,11 +21,11 @@ import numpy as np
 
 from gradients.registry import Op
 from tape.cache import Cache
-from tape.graph import Graph
-from tape.listeners import Listener
-from tape.schema import Schema, Signature
-from tape.types import Type
-from tape.values import Value
+from tape.ir.graph import Graph
+from tape.ir.schema import Schema, Signature
+from tape.ir.types import Type
+from tape.recorder.listeners import Listener
+from tape.recorder.value import Value
 
 
 def _packages(names: str) -> Callable[[Any], bool]:

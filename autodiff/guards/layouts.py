@@ -7,7 +7,7 @@ import types
 from typing import Any, NamedTuple
 
 from autodiff.guards import declarations as declared
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 _POINTER = struct.calcsize("P")
 _IMMUTABLE_TYPE = 1 << 8  # a flag of CPython's, which no class written in Python has

@@ -17,7 +17,7 @@ import numpy as np
 from autodiff.guards import declarations as declared
 from autodiff.guards.layouts import Layout, is_compiled, layout_of
 from autodiff.guards.snapshot import MISSING, Contents, equal, unchanged_array
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 from tape.variable import Variable
 
 if TYPE_CHECKING:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-from autodiff.trees import Structure, flatten, flatten_any
+from autodiff.containers.trees import Structure, flatten, flatten_any
+from gradients.capture import transcribe
 from gradients.flags import spread
-from gradients.transcript import transcribe
 from tape import ops
-from tape.calling import call
-from tape.graph import Graph
-from tape.tensor import Tensor
+from tape.ir.graph import Graph
+from tape.recorder.replay import call
+from tape.recorder.tensor import Tensor
 
 
 class Guest:

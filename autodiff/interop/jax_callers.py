@@ -15,21 +15,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, batching, mlir
 
-from autodiff.calls import wraps
-from autodiff.flat import mapped, pushed
 from autodiff.interop.guests import Guest
+from autodiff.transforms.calls import wraps
+from autodiff.transforms.flat import mapped, pushed
 from backends.devices import runtime
-from backends.lowering import lower, pinned_settings, with_flag
-from backends.optimiser import optimised
-from backends.rewrites import simplified
+from backends.passes.algebra import optimised
+from backends.passes.simplify import simplified
+from backends.xla.lowering import lower, pinned_settings, with_flag
 from gradients.flags import spread
-from gradients.reverse import Function, pulled
+from gradients.reverse.tape import Function, pulled
 from tape import ops
 from tape.errors import TraceError
-from tape.log import separate_log
-from tape.tensor import Tensor, from_numpy
-from tape.tracing import trace
-from tape.types import KINDS, as_dtype, type_of
+from tape.ir.types import KINDS, as_dtype, type_of
+from tape.recorder.log import separate_log
+from tape.recorder.tensor import Tensor, from_numpy
+from tape.recorder.tracing import trace
 
 
 @dataclass(eq=False, repr=False)

@@ -10,19 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from autodiff.calls import wraps
+from autodiff.containers.trees import flatten_any
+from autodiff.extend.retirement import RETIRED_BYTES, retire_with
 from autodiff.guards import Guards, Scope, is_observed
-from autodiff.retirement import RETIRED_BYTES, retire_with
-from autodiff.trees import flatten_any
+from autodiff.transforms.calls import wraps
 from backends.devices import runtime
 from gradients.flags import spread
 from tape import ops
 from tape.cache import Cache
 from tape.errors import GradientError, TraceError
+from tape.ir.types import PYTHON_SCALARS, Type, as_dtype, complex128, float64, type_of
 from tape.ops.foreign import FROM_JAX, Foreign
-from tape.recorder import apply, as_tensor, scalar
-from tape.tensor import Tensor
-from tape.types import PYTHON_SCALARS, Type, as_dtype, complex128, float64, type_of
+from tape.recorder.record import apply, as_tensor, scalar
+from tape.recorder.tensor import Tensor
 
 # There is no eager form to fall back on, and each trace is compiled. So an attribute that no code names causes none.
 SCOPE = Scope(items=math.inf, nbytes=math.inf, named_attributes=True, tensor_values=True)

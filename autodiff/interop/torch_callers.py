@@ -7,13 +7,13 @@ from itertools import compress
 from typing import Any
 
 from autodiff.arrays.dlpack import from_dlpack
-from autodiff.calls import wraps
-from autodiff.flat import mapped, pushed
 from autodiff.interop.guests import Guest
+from autodiff.transforms.calls import wraps
+from autodiff.transforms.flat import mapped, pushed
 from gradients.flags import spread
-from gradients.reverse import Function, pulled
+from gradients.reverse.tape import Function, pulled
 from tape import ops
-from tape.types import HOST
+from tape.ir.types import HOST
 
 
 def to_torch(f: Callable[..., Any]) -> Callable[..., Any]:

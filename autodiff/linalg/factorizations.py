@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from tape import ops
-from tape.calling import unobserved
 from tape.ops.linalg import INV, adjoint, as_row, depth, matrices, precision
 from tape.ops.linalg_factors import EIG, EIGH, QR, SVD
 from tape.ops.linalg_ties import GUARD, OPAQUE, SHARE, loose, repeated, undetermined
-from tape.recorder import apply, as_tensor
-from tape.tensor import Tensor
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.replay import unobserved
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "EigResult", "EighResult", "QRResult", "SVDResult", "eig", "eigh", "eigvals", "eigvalsh", "qr", "svd", "svdvals",

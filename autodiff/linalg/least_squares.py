@@ -6,14 +6,14 @@ from numpy.linalg import LinAlgError
 
 from autodiff.linalg.factorizations import from_lower, svdvals
 from tape import ops
-from tape.calling import unobserved
-from tape.log import thread
+from tape.ir.types import real_dtype
 from tape.ops.linalg import matrices, precision, working_dtype
 from tape.ops.linalg_factors import PINV, SVD
 from tape.ops.linalg_ties import negligible, resolution
-from tape.recorder import apply, as_tensor
-from tape.tensor import Tensor
-from tape.types import real_dtype
+from tape.recorder.log import thread
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.replay import unobserved
+from tape.recorder.tensor import Tensor
 
 __all__ = ["LstsqResult", "lstsq", "matrix_rank", "pinv"]
 

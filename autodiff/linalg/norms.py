@@ -9,14 +9,14 @@ from numpy.linalg import LinAlgError
 from autodiff.arrays.operands import components, inexact
 from autodiff.linalg.factorizations import svdvals
 from tape import ops
-from tape.calling import unobserved
+from tape.ir.types import Axes, as_axes
 from tape.ops.linalg import INV, matrices
 from tape.ops.linalg_factors import NORM, SVD
 from tape.ops.linalg_ties import GUARD, negligible
-from tape.recalling import recalled
-from tape.recorder import apply, as_tensor
-from tape.tensor import Tensor
-from tape.types import Axes, as_axes
+from tape.recorder.composite_cache import cached_composite
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.replay import unobserved
+from tape.recorder.tensor import Tensor
 
 __all__ = ["cond", "matrix_norm", "norm", "vector_norm"]
 
@@ -75,7 +75,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
     return norm(x, ord, (-2, -1), keepdims)
 
 
-@recalled
+@cached_composite
 def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`vector_norm` over one axis, or `matrix_norm` over two. With no `ord` or `axis`, that of all the elements."""
     x = inexact(x)

@@ -12,8 +12,8 @@ from tape import ops
 from tape.ops import matmul
 from tape.ops.linalg import EXPM, matrices
 from tape.ops.views import matrix_transpose
-from tape.recorder import apply, as_tensor
-from tape.tensor import Tensor
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "cross", "diagonal", "expm", "matmul", "matrix_power", "matrix_transpose", "multi_dot", "outer", "tensordot",

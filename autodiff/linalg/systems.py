@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from tape import ops
 from tape.errors import user_line
-from tape.log import thread
 from tape.ops.linalg import CHOLESKY, DET, INV, LU, SLOGDET, SOLVE, TRIANGULAR_SOLVE, adjoint, matrices, working_dtype
-from tape.recorder import apply, as_tensor
-from tape.tensor import Tensor
+from tape.recorder.log import thread
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "SlogdetResult", "cho_solve", "cholesky", "det", "inv", "slogdet", "solve", "solve_triangular",

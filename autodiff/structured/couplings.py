@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from autodiff.single_ops import computed
+from autodiff.debug.single_ops import computed
 from autodiff.structured.dependence import Sets, linked, merged, numbered, on_one_table, require_room, scattered, union
-from backends.numpy import Plan
-from backends.rewrites import simplified
+from backends.numpy.plan import Plan
+from backends.passes.simplify import simplified
 from gradients.flags import spread
-from gradients.reverse import pull_back
+from gradients.reverse.tape import pull_back
 from tape import ops
+from tape.ir.schema import Signature
+from tape.ir.schema import signature as signature_of
+from tape.ir.types import float64, int64, type_of
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import AFTER
 from tape.ops.indexing import GATHER, SCATTER, SLICE, SLICE_UPDATE
-from tape.recorder import record
-from tape.schema import Signature
-from tape.schema import signature as signature_of
-from tape.tracing import graph_of
-from tape.types import float64, int64, type_of
+from tape.recorder.record import record
+from tape.recorder.tracing import graph_of
 
 Given = Sequence[Any]  # for each operand its Sets, or None if it does not depend on the unknowns
 Look = Callable[[int], np.ndarray | None]  # an operand's values, if they are fixed and may shape the pattern

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from tape.types import Shape
+from tape.ir.types import Shape
 
 BYTES_PER_ENTRY = 64  # about what an entry takes at the peak, through detection, colouring and evaluation
 MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16 << 30

@@ -10,24 +10,24 @@ import ml_dtypes
 import numpy as np
 import scipy  # it imports `optimize`, which is slow, on first use
 
-from autodiff.calls import FlatCall, wraps
-from autodiff.control_flow import cond, while_loop
-from autodiff.nesting import Structure, flatten_any
-from autodiff.trees import flatten, ravel, tree_map
-from gradients.forward import push_forward
+from autodiff.containers.structure import Structure, flatten_any
+from autodiff.containers.trees import flatten, ravel, tree_map
+from autodiff.transforms.calls import FlatCall, wraps
+from autodiff.transforms.control_flow import cond, while_loop
+from gradients.capture import transcribe
+from gradients.forward.jvp import push_forward
 from gradients.jacobians import of_first
-from gradients.reverse import Function
-from gradients.transcript import transcribe
+from gradients.reverse.tape import Function
 from tape import ops
-from tape.calling import REPLAY, unobserved
 from tape.errors import TraceError, user_line
-from tape.listening import paused
-from tape.log import thread
+from tape.ir.types import real_dtype, type_of
 from tape.ops.implicit import CONVERGED, HOST_SOLVE, ROOT, NotConverged, solve_linear
-from tape.recorder import apply
-from tape.tensor import Tensor
-from tape.tracing import trace
-from tape.types import real_dtype, type_of
+from tape.recorder.listening import paused
+from tape.recorder.log import thread
+from tape.recorder.record import apply
+from tape.recorder.replay import REPLAY, unobserved
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import trace
 
 
 def fixed_point(f: Callable[[Any, Any], Any], x0: Any, params: Any, tol: float = 1e-10, max_steps: int = 1000) -> Any:

@@ -11,22 +11,22 @@ from functools import cached_property
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
-from autodiff.calls import Argnums, FlatCall, wraps
-from autodiff.jacobians import transcribed
-from autodiff.single_ops import as_graph
+from autodiff.containers.trees import settled
+from autodiff.debug.single_ops import as_graph
 from autodiff.structured.series import expand
-from autodiff.trees import settled
+from autodiff.transforms.calls import Argnums, FlatCall, wraps
+from autodiff.transforms.jacobians import transcribed
+from gradients.capture import staged
 from gradients.flags import spread
-from gradients.transcript import staged
 from tape import ops
-from tape.calling import REPLAY
-from tape.graph import Graph
-from tape.mapping import map_flat
+from tape.ir.graph import Graph
+from tape.ir.schema import ITEM, Signature
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, scan
 from tape.ops.shapes import align_batch
-from tape.schema import ITEM, Signature
-from tape.tensor import Tensor
-from tape.tracing import trace
+from tape.recorder.replay import REPLAY
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import trace
+from tape.transforms.mapping import map_flat
 
 MAX_ELEMENTS = 1 << 23  # in one node's Jacobian. Beyond that, the directions are taken a chunk at a time.
 

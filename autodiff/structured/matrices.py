@@ -8,8 +8,8 @@ from jax import tree_util
 from scipy import sparse
 
 from tape.errors import GradientError, TraceError
-from tape.log import thread
-from tape.tensor import Tensor
+from tape.recorder.log import thread
+from tape.recorder.tensor import Tensor
 
 
 class Template:

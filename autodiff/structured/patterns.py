@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from autodiff.single_ops import computed
+from autodiff.debug.single_ops import computed
 from autodiff.structured.couplings import through
 from autodiff.structured.dependence import Sets, TooDense, as_matrix, on_one_table, singletons, union
-from tape.graph import Graph
+from tape.ir.graph import Graph
+from tape.ir.schema import ITEM, Signature
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import COND, SCAN, WHILE
-from tape.schema import ITEM, Signature
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 class _Fixed:

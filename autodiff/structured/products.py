@@ -8,23 +8,23 @@ import numpy as np
 
 from autodiff.structured.series import expand
 from autodiff.structured.series_loops import filled
-from backends.rewrites import simplified
+from backends.passes.simplify import simplified
+from gradients.capture import transcribe
 from gradients.jacobians import of_first
-from gradients.reverse import Function, pull_back
-from gradients.transcript import transcribe
+from gradients.reverse.tape import Function, pull_back
 from tape import ops
-from tape.calling import call
 from tape.errors import TraceError
-from tape.graph import Builder, Graph
-from tape.hoisting import hoisted
-from tape.mapping import map_flat
+from tape.ir.graph import Builder, Graph
+from tape.ir.schema import signature
+from tape.ir.types import HALVES, Type, float32
 from tape.ops.control import AFTER
 from tape.ops.indexing import GATHER
 from tape.ops.shapes import RESHAPE
-from tape.schema import signature
-from tape.tensor import Tensor, from_numpy
-from tape.tracing import graph_of
-from tape.types import HALVES, Type, float32
+from tape.recorder.replay import call
+from tape.recorder.tensor import Tensor, from_numpy
+from tape.recorder.tracing import graph_of
+from tape.transforms.hoisting import hoisted
+from tape.transforms.mapping import map_flat
 
 MAX_ELEMENTS = 1 << 22  # in one node's products. Beyond that, the seeds are taken a chunk at a time.
 

@@ -15,22 +15,22 @@ from math import comb, factorial
 from typing import Any, NamedTuple
 
 from autodiff.structured.series_loops import LOOPS, Series, filled
-from backends.rewrites import is_zeros, simplified
+from backends.passes.simplify import is_zeros, simplified
+from gradients.capture import transcribe
 from gradients.derivative import derivative_of
 from gradients.flags import spread
-from gradients.forward import push_forward
-from gradients.transcript import transcribe
+from gradients.forward.jvp import push_forward
 from tape import ops
-from tape.calling import REPLAY
-from tape.graph import Graph, Node
+from tape.ir.graph import Graph, Node
+from tape.ir.schema import ITEM, Signature
+from tape.ir.types import OPAQUE, PYTHON_SCALARS
 from tape.ops.arithmetic import DIV, MUL
 from tape.ops.control import AFTER
 from tape.ops.linalg import COFACTORS, DET, EXPM, INV
-from tape.recorder import IDENTITY, apply, record
-from tape.schema import ITEM, Signature
-from tape.tensor import Tensor
-from tape.tracing import graph_of
-from tape.types import OPAQUE, PYTHON_SCALARS
+from tape.recorder.record import IDENTITY, apply, record
+from tape.recorder.replay import REPLAY
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import graph_of
 
 
 def expand(graph: Graph, inputs: Sequence[Series], order: int) -> list[Series]:

@@ -5,12 +5,12 @@ from itertools import chain
 from typing import Any
 
 from tape import ops
-from tape.graph import Builder, Graph
+from tape.ir.graph import Builder, Graph
+from tape.ir.schema import Signature
 from tape.ops.control import COND, SCAN, WHILE, cond, scan
-from tape.recorder import apply
-from tape.schema import Signature
-from tape.tensor import Tensor
-from tape.tracing import trace
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import trace
 
 Series = Sequence[Any]  # a Tensor, then its derivatives. One that is None, or is left off the end, is zero.
 Expand = Callable[[Graph, Sequence[Series]], list[Series]]

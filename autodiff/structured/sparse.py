@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from autodiff.calls import Argnums, FlatCall, wraps
-from autodiff.jacobians import transcribed
 from autodiff.structured import colouring
 from autodiff.structured.dependence import TooDense, require_room
 from autodiff.structured.matrices import Template
 from autodiff.structured.patterns import pattern
 from autodiff.structured.products import Problem, evaluator
-from backends.rewrites import simplified
+from autodiff.transforms.calls import Argnums, FlatCall, wraps
+from autodiff.transforms.jacobians import transcribed
+from backends.passes.simplify import simplified
 from gradients.derivative import has_pure_rules
-from tape import schema
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import GradientError, TraceError
-from tape.graph import Graph
-from tape.tensor import Tensor, from_numpy
-from tape.tracing import graph_of, trace
+from tape.ir import schema
+from tape.ir.graph import Graph
+from tape.recorder.tensor import Tensor, from_numpy
+from tape.recorder.tracing import graph_of, trace
 
 
 def sparse_jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., sparse.csr_array]:

@@ -4,15 +4,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autodiff.calls import FlatCall, wraps
-from autodiff.jacobians import transcribed
+from autodiff.containers.trees import flatten_like, settled
 from autodiff.structured.series import expand
 from autodiff.structured.series_loops import filled
-from autodiff.trees import flatten_like, settled
-from gradients.transcript import staged
+from autodiff.transforms.calls import FlatCall, wraps
+from autodiff.transforms.jacobians import transcribed
+from gradients.capture import staged
 from tape import ops
-from tape.graph import Graph
-from tape.tensor import Tensor
+from tape.ir.graph import Graph
+from tape.recorder.tensor import Tensor
 
 
 def derivatives(f: Callable[..., Any], order: int) -> Callable[..., list[Any]]:

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.nesting import flatten_any
+from autodiff.containers.structure import flatten_any
+from autodiff.containers.trees import flatten
 from autodiff.testing.meter import MAX_OPS, Meter
 from autodiff.testing.packing import Arrays
 from autodiff.testing.spaces import Case
 from autodiff.testing.subject import Subject
-from autodiff.trees import flatten
 from gradients.flags import spread
-from gradients.watching import WatchingTape
-from tape.log import Moment, thread
-from tape.recorder import as_tensor, identity
-from tape.tensor import Tensor
-from tape.values import Value
+from gradients.reverse.watched_tape import WatchingTape
+from tape.recorder.log import Moment, thread
+from tape.recorder.record import as_tensor, identity
+from tape.recorder.tensor import Tensor
+from tape.recorder.value import Value
 from tape.variable import Variable
 
 

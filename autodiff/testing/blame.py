@@ -12,16 +12,16 @@ from autodiff.testing.search import Failure, Search
 from autodiff.testing.spaces import Case
 from autodiff.testing.subject import Subject
 from gradients.registry import RULES, is_built_in
-from gradients.reverse import record_on_tape
-from tape.calling import REPLAY
+from gradients.reverse.tape import record_on_tape
 from tape.errors import user_line
-from tape.graph import Graph, Node
-from tape.log import thread
+from tape.ir.graph import Graph, Node
+from tape.ir.schema import Signature
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE
-from tape.recorder import intercepting
-from tape.schema import Signature
-from tape.tensor import Tensor
-from tape.tracing import trace
+from tape.recorder.log import thread
+from tape.recorder.record import intercepting
+from tape.recorder.replay import REPLAY
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import trace
 
 SUSPECTS = 150
 STEPS = 8  # of a loop

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from autodiff.nesting import flatten_any
+from autodiff.containers.structure import flatten_any
+from autodiff.containers.trees import tree_map
 from autodiff.testing.arguments import Call, case_of, is_array
 from autodiff.testing.blame import Culprit, culprit
 from autodiff.testing.diagnosis import literal, mismatch
@@ -20,10 +21,9 @@ from autodiff.testing.spaces import Case, Family, Slot, Space
 from autodiff.testing.strategies import SLOTS, smallest
 from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES
-from autodiff.trees import tree_map
 from gradients.registry import op_schema
-from tape.recorder import as_tensor
-from tape.schema import Bounds
+from tape.ir.schema import Bounds
+from tape.recorder.record import as_tensor
 
 
 def _search(

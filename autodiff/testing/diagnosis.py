@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.containers.trees import tree_map
 from autodiff.testing import markup
 from autodiff.testing.blame import Culprit
 from autodiff.testing.evidence import Evidence, evidence
@@ -12,7 +13,6 @@ from autodiff.testing.modes import Difference
 from autodiff.testing.packing import widened
 from autodiff.testing.report import GradientMismatch
 from autodiff.testing.search import Failure
-from autodiff.trees import tree_map
 
 ROWS = 8
 

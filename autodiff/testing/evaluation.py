@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.single_ops import computed
+from autodiff.debug.single_ops import computed
 from autodiff.testing.jitter import jittered, jittering
 from autodiff.testing.meter import Meter
 from autodiff.testing.packing import floats, pack, read, unpack
 from autodiff.testing.subject import Subject
-from backends.binding import NUMPY
-from backends.rewrites import simplified
-from tape.batching import batch
-from tape.graph import Graph, Node
+from backends.passes.simplify import simplified
+from backends.registry import NUMPY
+from tape.ir.graph import Graph, Node
+from tape.ir.schema import ITEM, Signature
 from tape.ops.control import SCAN, WHILE
-from tape.schema import ITEM, Signature
-from tape.tracing import trace
+from tape.recorder.tracing import trace
+from tape.transforms.batching import batch
 
 BATCH_ELEMENTS = 4_000_000  # over all the nodes of one batched run
 LOOP_COST = 300  # an op with no batching rule is called once for each example

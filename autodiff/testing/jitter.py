@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from autodiff.testing.packing import limits
-from tape.recorder import intercepting
-from tape.schema import Signature
-from tape.types import Type
+from tape.ir.schema import Signature
+from tape.ir.types import Type
+from tape.recorder.record import intercepting
 
 ULPS = 3
 

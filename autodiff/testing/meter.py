@@ -2,11 +2,11 @@
 
 import math
 
-from tape.listeners import Stretch
-from tape.listening import Listening
-from tape.log import Moment
-from tape.tensor import Tensor
-from tape.values import Value
+from tape.recorder.listeners import Span
+from tape.recorder.listening import Listening
+from tape.recorder.log import Moment
+from tape.recorder.tensor import Tensor
+from tape.recorder.value import Value
 
 MAX_OPS = 200_000  # for a run whose usual length is not known yet
 
@@ -29,8 +29,8 @@ class Meter(Listening):
         if self.start.found(handle._identity()):
             self.assigned.setdefault(id(handle), (handle, handle._value))
 
-    def absorb(self, stretch: Stretch, values: list[Value], epoch: int) -> None:
-        self.count += len(stretch.nodes)
+    def absorb(self, span: Span, values: list[Value], epoch: int) -> None:
+        self.count += len(span.nodes)
         if self.count > self.limit:
             self.limit = math.inf
             raise Runaway(f"the function was still running after {self.count} ops")

@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from autodiff.flat import mapped
-from autodiff.jacobians import jvp
 from autodiff.testing.jitter import jittering
 from autodiff.testing.packing import Arrays, floats, inexact, limits, pack, read, unpack, weights, widened, widths
 from autodiff.testing.subject import Subject
+from autodiff.transforms.flat import mapped
+from autodiff.transforms.jacobians import jvp
 from tape.errors import GradientError, TraceError
-from tape.tensor import from_numpy
+from tape.recorder.tensor import from_numpy
 
 EXAMPLES = 3
 

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from autodiff.extend.define_op import DEFINITIONS
 from autodiff.testing.packing import inexact
 from autodiff.testing.spaces import Case, Family, Shapes, Slot, Space, weight
 from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES, Regime, Rng, values, within
-from autodiff.user_ops import DEFINITIONS
 from gradients.registry import RULES, is_built_in
-from tape.recorder import apply
-from tape.schema import Bounds, Draw, Schema
-from tape.tensor import Tensor
-from tape.types import Shape, as_dtype, as_shape, int64
+from tape.ir.schema import Bounds, Draw, Schema
+from tape.ir.types import Shape, as_dtype, as_shape, int64
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 T = TypeVar("T")
 

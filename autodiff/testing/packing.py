@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tape.tensor import Tensor
-from tape.types import KINDS, complex128, float64
+from tape.ir.types import KINDS, complex128, float64
+from tape.recorder.tensor import Tensor
 
 Arrays = Sequence[np.ndarray]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.runtime import device, execution
+from autodiff.runtime.execution import device, execution
 from autodiff.testing.comparison import Comparison, Disagreement
 from autodiff.testing.evaluation import Refused
 from autodiff.testing.meter import MAX_OPS, Meter
@@ -18,12 +18,12 @@ from autodiff.testing.report import Report
 from autodiff.testing.spaces import Case, Space
 from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES
-from tape.listening import paused
-from tape.log import thread
-from tape.recorder import intercepting
-from tape.schema import Signature
-from tape.tensor import Tensor
-from tape.types import HOST
+from tape.ir.schema import Signature
+from tape.ir.types import HOST
+from tape.recorder.listening import paused
+from tape.recorder.log import thread
+from tape.recorder.record import intercepting
+from tape.recorder.tensor import Tensor
 
 CASES = len(REGIMES) + 18
 WITH_MODES = range(len(REGIMES), CASES - 6, 3)  # tame values in odd shapes

@@ -12,8 +12,8 @@ import numpy as np
 
 from autodiff.testing.packing import Arrays, inexact, widened
 from autodiff.testing.values import REGIMES, TAME, Regime, Rng, rounded, values, within
-from tape.schema import Bounds
-from tape.types import Shape
+from tape.ir.schema import Bounds
+from tape.ir.types import Shape
 
 Shapes = tuple[Shape, ...]
 

@@ -14,8 +14,8 @@ from hypothesis.extra import numpy as arrays
 from autodiff.testing.packing import inexact
 from autodiff.testing.spaces import Slot
 from autodiff.testing.values import REGIMES, rounded, values, within
-from tape.tensor import Tensor, from_numpy
-from tape.types import as_dtype
+from tape.ir.types import as_dtype
+from tape.recorder.tensor import Tensor, from_numpy
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from autodiff.testing.packing import Arrays, floats, inexact, pack, read, unpack, widened
-from gradients.reverse import Function, holding, pulled, record_on_tape
-from tape.tensor import Tensor, from_numpy
+from gradients.reverse.tape import Function, holding, pulled, record_on_tape
+from tape.recorder.tensor import Tensor, from_numpy
 
 
 @dataclass(frozen=True)

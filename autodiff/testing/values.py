@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from autodiff.testing.packing import widened
-from tape.schema import Bounds
-from tape.types import KINDS, Shape
+from tape.ir.schema import Bounds
+from tape.ir.types import KINDS, Shape
 
 Rng = np.random.Generator
 Regime = Callable[[Rng, int], np.ndarray]  # it draws a vector of a given size

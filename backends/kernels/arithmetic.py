@@ -3,11 +3,11 @@ from typing import Any
 
 import numpy as np
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, kernel, require, same_name
 from backends.kernels.elementwise_vectorised import fastest
 from backends.kernels.float_bits import copysign, signbit
-from tape.schema import Signature
-from tape.types import KINDS, int64
+from backends.registry import NUMPY, XLA, Array, Bound, binder, kernel, require, same_name
+from tape.ir.schema import Signature
+from tape.ir.types import KINDS, int64
 
 same_name(
     Add="add", Sub="subtract", Mul="multiply", Div="divide", Neg="negative", Conj="conj",

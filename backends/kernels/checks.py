@@ -1,6 +1,6 @@
 from typing import Any
 
-from backends.binding import Array, kernel, require
+from backends.registry import Array, kernel, require
 
 _ERRORS = {"ValueError": ValueError, "ZeroDivisionError": ZeroDivisionError}
 

@@ -4,14 +4,14 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, fence, kernel, lowering
-from backends.folding import constant_bytes
-from backends.lowering import can_fail, lower, with_flag
-from backends.numpy import Plan
-from backends.optimiser import optimised
+from backends.numpy.plan import Plan
+from backends.passes.algebra import optimised
+from backends.passes.constant_folding import constant_bytes
+from backends.registry import NUMPY, XLA, Array, Bound, binder, fence, kernel, lowering
+from backends.xla.lowering import can_fail, lower, with_flag
 from tape.cache import Cache, graph_cache, graph_weight
-from tape.graph import Graph
-from tape.schema import Signature
+from tape.ir.graph import Graph
+from tape.ir.schema import Signature
 
 # A plan holds folded masks, so it is kept here and not in the kernel, which lives as long as its signature.
 _plans: Cache[Plan] = graph_cache()

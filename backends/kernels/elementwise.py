@@ -7,13 +7,13 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.binding import Array, Bound, binder, kernel, same_name
 from backends.kernels.elementwise_complex import like_numpy
 from backends.kernels.elementwise_vectorised import fastest
 from backends.kernels.float_bits import copysign, nextafter, signbit
+from backends.registry import Array, Bound, binder, kernel, same_name
+from tape.ir.schema import Signature
+from tape.ir.types import complex_dtype
 from tape.ops.elementwise import horner
-from tape.schema import Signature
-from tape.types import complex_dtype
 
 same_name(
     LogAddExp="logaddexp", LogAddExp2="logaddexp2", Cbrt="cbrt", Hypot="hypot", Floor="floor",

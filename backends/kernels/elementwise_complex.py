@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from backends.binding import Array
 from backends.kernels.float_bits import signbit
+from backends.registry import Array
 
 Function = Callable[[Array], Array]
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from backends.binding import Array, Bound, by_platform, fence
+from backends.registry import Array, Bound, by_platform, fence
+from tape.ir.schema import Signature
 from tape.ops.elementwise import horner
-from tape.schema import Signature
 
 MIN_SIZE = 1 << 14
 

@@ -4,10 +4,10 @@ from typing import Any
 import numpy as np
 import scipy.fft
 
-from backends.binding import Array, Bound, binder
 from backends.kernels.linalg import empty
+from backends.registry import Array, Bound, binder
+from tape.ir.schema import Signature
 from tape.ops.fft import FFT, IRFFT, RFFT
-from tape.schema import Signature
 
 XLA_AXES = 3  # the most that XLA transforms at once
 

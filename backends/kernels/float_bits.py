@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from backends.binding import Array, Bound, by_platform
+from backends.registry import Array, Bound, by_platform
 
 
 def unless_emulated(dtype: np.dtype, usual: Bound, on_tpu: Bound) -> Bound:

@@ -1,8 +1,8 @@
 from typing import Any
 
-from backends.binding import Bound, binder
+from backends.registry import Bound, binder
+from tape.ir.schema import Signature
 from tape.ops.foreign import FROM_JAX
-from tape.schema import Signature
 
 
 @binder(FROM_JAX, halves=True, passes=20)  # on NumPy it is a call of XLA

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from backends.binding import Array, Bound, binder, kernel, require
-from backends.lowering import lower, with_flag
-from backends.numpy import Plan
-from backends.rewrites import simplified
+from backends.numpy.plan import Plan
+from backends.passes.simplify import simplified
+from backends.registry import Array, Bound, binder, kernel, require
+from backends.xla.lowering import lower, with_flag
+from tape.ir.schema import Signature
 from tape.ops.implicit import NotConverged
-from tape.schema import Signature
 
 WINDOW = 16  # how many directions are kept at first
 MAX_ELEMENTS = 1 << 24  # in the directions that NumPy keeps for a hard system
@@ -57,7 +57,7 @@ def krylov_solve(xp: Any, signature: Signature) -> Bound:
         usable = xp.isfinite(scale) & (scale > 0)  # zeros give zeros, and NaN gives NaN
         x, left = _solve(xp, product, xp.where(usable, b / scale, 0), float(np.finfo(b.dtype).eps))
         solved = left <= np.finfo(b.dtype).eps ** 0.4
-        if "line" in signature.attrs:
+        if signature.can_fail:
             require(xp, solved, lambda: _failure(left))
         return xp.where(solved, x * scale, np.nan)
 

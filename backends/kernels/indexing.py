@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, kernel, require
-from backends.numpy import Write
+from backends.numpy.plan import Write
+from backends.registry import NUMPY, XLA, Array, Bound, binder, kernel, require
+from tape.ir.schema import Signature
 from tape.ops.indexing import INDEX, Key, out_of_range
-from tape.schema import Signature
 
 
 def _fixed(entry: tuple[int, int, int]) -> slice:

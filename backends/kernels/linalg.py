@@ -12,11 +12,11 @@ from jax import lax
 from numpy.linalg import LinAlgError
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, require
-from backends.routines import as_routine
+from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, require
+from backends.xla.options import as_routine
+from tape.ir.schema import Signature
+from tape.ir.types import HALVES, float32
 from tape.ops.linalg import CHOLESKY, INV, LU, SOLVE, TRIANGULAR_SOLVE
-from tape.schema import Signature
-from tape.types import HALVES, float32
 
 
 def diagonal(xp: Any, a: Array) -> Array:
@@ -82,7 +82,7 @@ def _indefinite() -> LinAlgError:
 
 
 def _failed(signature: Signature, result: np.ndarray, error: Callable[[], LinAlgError]) -> np.ndarray:
-    if "line" in signature.attrs:
+    if signature.can_fail:
         raise error()
     return np.full_like(result, np.nan)
 
@@ -176,7 +176,7 @@ def _factor_augmented(a: Array, b: Array) -> tuple[Array, Array, Array]:
 
 
 def _checked(signature: Signature, x: Array, pivots: Array) -> Array:
-    if "line" not in signature.attrs:
+    if not signature.can_fail:
         return jnp.where(jnp.any(pivots == 0, -1)[..., None, None], jnp.nan, x)
     require(jnp, pivots != 0, _singular)
     return x
@@ -253,7 +253,7 @@ def triangular_solve(xp: Any, signature: Signature) -> Bound:
         require(xp, diagonal(xp, a) != 0, _singular)
         return solver(a, b)
 
-    return _system(xp, signature, checked if "line" in signature.attrs and not unit else solver)
+    return _system(xp, signature, checked if signature.can_fail and not unit else solver)
 
 
 def _trsm(trsm: Bound, lower: bool, unit: bool, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -296,7 +296,7 @@ def cholesky_on_numpy(xp: Any, signature: Signature) -> Bound:
         return np.tril(_failed(signature, a, _indefinite)) if info else factor
 
     stack = single if signature.type.ndim == 2 and suits_scipy(signature) else each_matrix(np.linalg.cholesky, single)
-    return stack if "line" in signature.attrs else lambda a: _all_or_nothing(xp, stack(a))
+    return stack if signature.can_fail else lambda a: _all_or_nothing(xp, stack(a))
 
 
 def _all_or_nothing(xp: Any, factor: Array) -> Array:
@@ -309,7 +309,7 @@ def _all_or_nothing(xp: Any, factor: Array) -> Array:
 def cholesky_on_xla(xp: Any, signature: Signature) -> Bound:
     def factor(a: Array) -> Array:
         result = lax.linalg.cholesky(a, symmetrize_input=False)
-        if "line" in signature.attrs:
+        if signature.can_fail:
             require(xp, ~xp.isnan(diagonal(xp, result)), _indefinite)
             return result
         return _all_or_nothing(xp, result)

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, kernel
 from backends.kernels.linalg import adjoint, diagonal, each_matrix, eliminate, empty, identities
+from backends.registry import NUMPY, XLA, Array, Bound, binder, kernel
+from tape.ir.schema import Signature
 from tape.ops.linalg import COFACTORS, DET, FACTORED_SLOGDET, SLOGDET
-from tape.schema import Signature
 
 
 @binder(SLOGDET, DET, backend=NUMPY, passes=8, library=True)

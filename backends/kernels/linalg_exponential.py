@@ -8,10 +8,10 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
-from backends.binding import Array, Bound, binder
 from backends.kernels.linalg import eliminate, empty, identities, screened
+from backends.registry import Array, Bound, binder
+from tape.ir.schema import Signature
 from tape.ops.linalg import EXPM
-from tape.schema import Signature
 
 PADE = [comb(13, k) / perm(26, k) for k in range(14)]  # the numerator of the approximant of degree 13
 REACH = 4.25  # the size up to which that is exact in float64 (Al-Mohy and Higham, 2009)

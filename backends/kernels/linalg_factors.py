@@ -7,11 +7,11 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
-from backends.binding import Array, Bound, binder
 from backends.kernels.linalg import adjoint, empty, screened, suits_scipy
+from backends.registry import Array, Bound, binder
+from tape.ir.schema import Signature
+from tape.ir.types import complex64, complex_dtype, float32
 from tape.ops.linalg_factors import EIG, EIGH, NORM, PINV, QR, SVD
-from tape.schema import Signature
-from tape.types import complex64, complex_dtype, float32
 
 
 def _suits_scipy(xp: Any, signature: Signature) -> bool:

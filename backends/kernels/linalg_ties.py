@@ -4,9 +4,9 @@ import functools
 import operator
 from typing import Any
 
-from backends.binding import Array, Bound, binder, kernel
+from backends.registry import Array, Bound, binder, kernel
+from tape.ir.schema import Signature
 from tape.ops.linalg_ties import ALL_NAN, GUARD, OPAQUE, SHARE, SPOIL, TIES, resolution
-from tape.schema import Signature
 
 
 @kernel(TIES, passes=7)

@@ -5,11 +5,11 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, fence, kernel
 from backends.kernels.reductions import summing
 from backends.kernels.shapes import SHARED, shared
+from backends.registry import NUMPY, XLA, Array, Bound, binder, fence, kernel
+from tape.ir.schema import Signature
 from tape.ops.reductions import kept_shape
-from tape.schema import Signature
 
 Axes = tuple[int, ...]
 

@@ -3,8 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from backends.binding import NUMPY, XLA, Bound, binder, by_platform, fence
-from tape.schema import Signature
+from backends.registry import NUMPY, XLA, Bound, binder, by_platform, fence
+from tape.ir.schema import Signature
 
 
 @binder("MatMul", backend=XLA, halves=True)

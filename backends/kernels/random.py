@@ -3,9 +3,9 @@ from typing import Any
 
 import numpy as np
 
-from backends.binding import Array, kernel
+from backends.registry import Array, kernel
+from tape.ir.types import Shape
 from tape.ops.random import RANDOM_BITS
-from tape.types import Shape
 
 # Threefry-2x32 with 20 rounds: Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3".
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, fence
 from backends.kernels.shapes import SHARED, shared
+from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, fence
+from tape.ir.schema import Signature
+from tape.ir.types import Shape
 from tape.ops import count
-from tape.schema import Signature
-from tape.types import Shape
 
 LARGE = 1 << 15  # elements
 SHORT = 256  # NumPy adds longer rows in pairs, which is more accurate than a product

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from backends.binding import NUMPY, Array, Bound, binder, kernel
-from tape.schema import Signature
+from backends.registry import NUMPY, Array, Bound, binder, kernel
+from tape.ir.schema import Signature
 
 SHARED = 1 << 15  # elements
 

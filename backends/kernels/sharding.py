@@ -4,10 +4,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from backends.binding import Bound, binder
 from backends.devices import groups, sharding_of
+from backends.registry import Bound, binder
+from tape.ir.schema import Signature
 from tape.ops.sharding import SHARD
-from tape.schema import Signature
 
 
 @binder(SHARD, halves=True)

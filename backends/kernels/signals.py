@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, kernel
-from tape.schema import Signature
+from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, kernel
+from tape.ir.schema import Signature
 
 UNROLLED = 32
 

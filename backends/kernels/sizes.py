@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.binding import Array, kernel
+from backends.registry import Array, kernel
 
 
 @kernel("Size", passes=0)

@@ -5,8 +5,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, by_platform, kernel
 from backends.kernels.float_bits import unless_emulated
+from backends.registry import NUMPY, XLA, Array, by_platform, kernel
 
 SHORT = 512  # below this many elements, preparing a faster sort takes longer than NumPy's stable one
 

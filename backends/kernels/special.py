@@ -10,9 +10,9 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.binding import NUMPY, XLA, Array, binder, kernel
 from backends.kernels.elementwise import log1p
 from backends.kernels.float_bits import copysign
+from backends.registry import NUMPY, XLA, Array, binder, kernel
 from tape.ops.elementwise import horner
 
 

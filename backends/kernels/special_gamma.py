@@ -9,9 +9,9 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.binding import XLA, Array, kernel
 from backends.kernels.float_bits import signbit
 from backends.kernels.special import from_scipy, on_host
+from backends.registry import XLA, Array, kernel
 from tape.ops.elementwise import horner
 
 from_scipy(Gamma="gamma", Lgamma="gammaln", GammaSign="gammasgn", ReciprocalGamma="rgamma")

@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from backends.binding import NUMPY, XLA, Array, Bound, binder, by_platform, fence, kernel
+from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, fence, kernel
+from tape.ir.schema import Signature
+from tape.ir.types import HALVES, Shape, float32
 from tape.ops.windows import Padding, span, window_counts
-from tape.schema import Signature
-from tape.types import HALVES, Shape, float32
 
 MAX_SLICES = 128  # an XLA program takes a window apart slice by slice only up to this size
 MAX_TERMS = 32  # up to this many products per result, a fused loop beats a matrix product

@@ -1,7 +1,7 @@
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import Pair, conj, flat, promoted
 from tape import ops
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 @register_gradient("Identity", "Cast", "ToDevice", "Real")

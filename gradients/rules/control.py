@@ -3,16 +3,16 @@ from itertools import compress
 from gradients.dependence import affected, affecting, over_steps
 from gradients.flags import spread
 from gradients.registry import Op, register_gradient
-from gradients.reverse import pull_back, pulled
+from gradients.reverse.tape import pull_back, pulled
 from tape import ops
-from tape.calling import REPLAY
 from tape.errors import GradientError
-from tape.graph import Graph
-from tape.log import thread
+from tape.ir.graph import Graph
 from tape.ops.control import AFTER, cond, marked_parts, scan
-from tape.recorder import apply
-from tape.tensor import Tensor
-from tape.tracing import replay, trace
+from tape.recorder.log import thread
+from tape.recorder.record import apply
+from tape.recorder.replay import REPLAY
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import replay, trace
 
 Gradients = list[Tensor | None]
 

@@ -3,7 +3,7 @@ from math import log
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import Pair, conj, flat, inverse_slope, promoted, slope
 from tape import ops
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 slope("Exp", lambda x, y: y)
 slope("Exp2", lambda x, y: log(2) * y)

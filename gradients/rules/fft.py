@@ -1,9 +1,9 @@
 from gradients.registry import Op, register_gradient
 from tape import ops
+from tape.ir.types import real_dtype
 from tape.ops.fft import ADJOINT_NORMS, FFT, IRFFT, RFFT
-from tape.recorder import apply
-from tape.tensor import Tensor
-from tape.types import real_dtype
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 
 def _weights(half: Tensor, axis: int, length: int, paired: float) -> Tensor:

@@ -1,9 +1,9 @@
 from typing import Any
 
+from gradients.forward.transpose import DIRECT
 from gradients.registry import RULES, Op
-from gradients.tangents import DIRECT
 from tape.ops.foreign import FROM_JAX
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 def from_jax(op: Op, *grads: Tensor) -> tuple[Any, ...]:

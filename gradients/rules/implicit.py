@@ -1,12 +1,12 @@
 from collections.abc import Sequence
 
 from gradients.registry import Op, register_gradient
-from gradients.reverse import pull_back
+from gradients.reverse.tape import pull_back
 from tape import ops
-from tape.graph import Graph
+from tape.ir.graph import Graph
 from tape.ops.implicit import solve_linear
-from tape.tensor import Tensor
-from tape.tracing import replay
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import replay
 
 
 def _adjoint(op: Op, graph: Graph, point: Tensor, grad: Tensor, operands: Sequence[Tensor], after: Tensor) -> list:

@@ -1,8 +1,8 @@
 from gradients.registry import Op, register_gradient
 from tape import ops
+from tape.ir.types import broadcast_shapes
 from tape.ops.indexing import flat_places
-from tape.tensor import Tensor
-from tape.types import broadcast_shapes
+from tape.recorder.tensor import Tensor
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -2,8 +2,8 @@ from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import conj
 from tape import ops
 from tape.ops.linalg import COFACTORS, EXPM, INV, SOLVE, TRIANGULAR_SOLVE, adjoint, depth, triangular_solve
-from tape.recorder import apply
-from tape.tensor import Tensor
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 
 def lower_half(a: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from gradients.rules.slopes import conj
 from tape import ops
 from tape.ops.linalg import SLOGDET, SOLVE, adjoint, as_row, depth, precision, triangular_solve
 from tape.ops.linalg_ties import GUARD, OPAQUE, TIES, negligible, repeated, undetermined
-from tape.recorder import apply
-from tape.tensor import Tensor
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 
 def _skew(a: Tensor) -> Tensor:

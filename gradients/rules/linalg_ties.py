@@ -4,8 +4,8 @@ from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import flat
 from tape import ops
 from tape.ops.linalg_ties import ALL_NAN, OPAQUE, SPOIL, resolution
-from tape.recorder import apply
-from tape.tensor import Tensor
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 flat("AllNan")
 

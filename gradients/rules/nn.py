@@ -4,8 +4,8 @@ from gradients.registry import Op, register_gradient
 from gradients.rules.reductions import kept
 from gradients.rules.slopes import promoted, slope
 from tape import ops
-from tape.tensor import Tensor
-from tape.types import Axes
+from tape.ir.types import Axes
+from tape.recorder.tensor import Tensor
 
 Pair = tuple[Tensor, Tensor]
 

@@ -3,7 +3,7 @@ import math
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import conj
 from tape import ops
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@ from itertools import accumulate
 
 from gradients.registry import Op, register_gradient
 from tape import ops
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 @register_gradient("Reshape")

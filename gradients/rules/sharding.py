@@ -1,6 +1,6 @@
 from gradients.registry import RULES, Op
 from tape.ops.sharding import SHARD
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 def shard(op: Op, grad: Tensor) -> Tensor:

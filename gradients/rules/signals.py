@@ -1,6 +1,6 @@
 from gradients.registry import Op, register_gradient
 from tape import ops
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 @register_gradient("SlidingDots")

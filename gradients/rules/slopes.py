@@ -6,7 +6,7 @@ from typing import Any
 from gradients.registry import Op, register_gradient
 from tape import ops
 from tape.errors import GradientError
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 Pair = tuple[Tensor, Tensor]
 

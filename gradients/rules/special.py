@@ -5,7 +5,7 @@ from math import inf, pi, sqrt
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import Pair, inverse_slope, promoted, slope
 from tape import ops
-from tape.tensor import Tensor
+from tape.recorder.tensor import Tensor
 
 
 def _bell(x: Tensor, rate: float) -> Tensor:

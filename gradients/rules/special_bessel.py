@@ -6,8 +6,8 @@ from typing import Any
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import fixed_first_input, slope
 from tape import ops
-from tape.tensor import Tensor
-from tape.types import float64
+from tape.ir.types import float64
+from tape.recorder.tensor import Tensor
 
 # Each derivative is the mean of the functions of the orders below and above, with these signs.
 _NEIGHBOURS = {

@@ -6,8 +6,8 @@ from math import inf, pi
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import Pair, fixed_first_input, flat, promoted, slope
 from tape import ops
-from tape.tensor import Tensor
-from tape.types import float64
+from tape.ir.types import float64
+from tape.recorder.tensor import Tensor
 
 slope("Lgamma", lambda x, y: ops.polygamma(0, x))
 slope("Gamma", lambda x, y: y * ops.polygamma(0, x))

@@ -3,10 +3,10 @@ from typing import Any
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import conj
 from tape import ops
+from tape.ir.types import Shape
 from tape.ops.windows import CONV, CONV_KERNEL_GRADIENT, Padding, frame, overlap_add, span
-from tape.recorder import apply
-from tape.tensor import Tensor
-from tape.types import Shape
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 
 def _transposed_conv(

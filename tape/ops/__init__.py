@@ -4,6 +4,7 @@ from tape.ops import operators as operators
 from tape.ops.arithmetic import *
 from tape.ops.checks import *
 from tape.ops.creation import *
+from tape.ops.cumulative import *
 from tape.ops.elementwise import *
 from tape.ops.fft import *
 from tape.ops.indexing import *
@@ -12,7 +13,6 @@ from tape.ops.nn import *
 from tape.ops.products import *
 from tape.ops.reductions import *
 from tape.ops.regions import *
-from tape.ops.scans import *
 from tape.ops.shapes import *
 from tape.ops.signals import *
 from tape.ops.sorting import *

@@ -18,19 +18,19 @@ from weakref import ref
 
 import numpy as np
 
-from tape import layout
 from tape.errors import GradientError
-from tape.listeners import Listener
-from tape.log import Log, recording_in, thread
+from tape.ir.schema import registry_changed
+from tape.ir.types import Shape, Type
 from tape.ops import keys
 from tape.ops.creation import filled, iota
 from tape.ops.shapes import reshaped
 from tape.ops.view_steps import ReadOnly, Reshape, Step, Window, followed_by, indexed, is_row_major, row_major_strides
-from tape.recorder import identity
-from tape.schema import registry_changed
-from tape.tensor import Tensor
-from tape.types import Shape, Type
-from tape.values import Value
+from tape.recorder import layout
+from tape.recorder.listeners import Listener
+from tape.recorder.log import Log, recording_in, thread
+from tape.recorder.record import identity
+from tape.recorder.tensor import Tensor
+from tape.recorder.value import Value
 
 MAX_DEPTH = 32  # of views of views, after which the chain of links is shortened
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from tape.errors import user_line
+from tape.ir.schema import TO_DEVICE, Schema
+from tape.ir.types import KINDS, PYTHON_SCALARS, Type, as_dtype, bool_, broadcast_shapes, promote, real_dtype, type_of
 from tape.ops.kinds import DtypeRule, boolean, dividing, elementwise, floating, named
-from tape.recorder import apply, as_tensor, binary, identity, scalar, unary
-from tape.schema import TO_DEVICE, Schema
-from tape.tensor import Tensor
-from tape.types import KINDS, PYTHON_SCALARS, Type, as_dtype, bool_, broadcast_shapes, promote, real_dtype, type_of
+from tape.recorder.record import apply, as_tensor, binary, identity, scalar, unary
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "abs", "add", "astype", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",

@@ -3,8 +3,8 @@
 from tape.errors import user_line
 from tape.ops.arithmetic import where
 from tape.ops.kinds import elementwise
-from tape.recorder import apply
-from tape.tensor import Tensor
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 __all__ = ["checked"]
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from tape.graph import Builder, Graph
-from tape.log import thread
+from tape.ir.graph import Builder, Graph
+from tape.ir.schema import Schema, Signature, input_node
+from tape.ir.types import Type, bool_, type_of
 from tape.ops.shapes import Flags, batch_size, with_batch
-from tape.recorder import apply, record
-from tape.schema import Schema, Signature, input_node
-from tape.tensor import Tensor
-from tape.tracing import graph_of
-from tape.types import Type, bool_, type_of
+from tape.recorder.log import thread
+from tape.recorder.record import apply, record
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import graph_of
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def scan(
         reverse=reverse,
     )
     if body.has_effect():
-        thread.log.cut()  # so that it prints now
+        thread.log.flush()  # so that it prints now
     return results[: len(body.outputs)]
 
 

@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from tape import recorder
-from tape.log import thread
+from tape.ir.schema import Schema
+from tape.ir.symbolic_sizes import Size, as_size
+from tape.ir.types import HOST, PYTHON_SCALARS, Shape, Type, as_dtype, as_shape, float64, int64, type_of
 from tape.ops.arithmetic import cast, move
 from tape.ops.other_types import refuse_own_meaning
 from tape.ops.shapes import broadcast_to, expanded, reshaped, stack
-from tape.recalling import recalled
-from tape.recorder import apply, identity
-from tape.schema import Schema
-from tape.sizes import Size, as_size
-from tape.tensor import Tensor, from_numpy
-from tape.tracing import CONSTANT, constant_attrs
-from tape.types import HOST, PYTHON_SCALARS, Shape, Type, as_dtype, as_shape, float64, int64, type_of
+from tape.recorder import record
+from tape.recorder.composite_cache import cached_composite
+from tape.recorder.log import thread
+from tape.recorder.record import apply, identity
+from tape.recorder.tensor import Tensor, from_numpy
+from tape.recorder.tracing import CONSTANT, constant_attrs
 
 __all__ = [
     "array", "asarray", "constant", "eye", "filled", "full", "full_like", "iota", "ones", "ones_like", "zeros",
@@ -42,7 +42,7 @@ def _convert(source: Any, dtype: np.dtype | None = None) -> Tensor:
         return stack([_convert(item, dtype) for item in source])
     if type(source) in PYTHON_SCALARS or isinstance(source, np.generic):
         array = from_numpy(source, dtype)  # NumPy checks the range and picks the dtype
-        return recorder.scalar(array._value.data.item(), array.type)
+        return record.scalar(array._value.data.item(), array.type)
     if type(source) is Size:
         return _convert(apply(SIZE, size=as_size(source)), dtype)
     if isinstance(source, np.ma.MaskedArray):
@@ -60,7 +60,7 @@ def _operand(source: Any) -> Tensor:
     return _convert(source)
 
 
-recorder.convert = Size.as_tensor = _operand
+record.convert = Size.as_tensor = _operand
 
 
 def placed(x: Tensor, device: str | None) -> Tensor:
@@ -103,17 +103,17 @@ def _fill(number: int, shape: Any, dtype: Any, device: str | None) -> Tensor:
 
 
 def _like(x: Any, shape: Any, dtype: Any, device: str | None) -> tuple[Shape, Any, str]:
-    x = recorder.as_tensor(x)
+    x = record.as_tensor(x)
     return x.shape if shape is None else shape, x.dtype if dtype is None else dtype, device or x.device
 
 
-@recalled
+@cached_composite
 def zeros(shape: Any, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of zeros, float64 by default."""
     return _fill(0, shape, dtype, device)
 
 
-@recalled
+@cached_composite
 def ones(shape: Any, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor of ones, float64 by default."""
     return _fill(1, shape, dtype, device)
@@ -150,7 +150,7 @@ def iota(size: int) -> Tensor:
     return apply(IOTA, size=size)
 
 
-@recalled
+@cached_composite
 def eye(
     n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:

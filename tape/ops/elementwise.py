@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir.schema import Draw
+from tape.ir.types import bool_, complex_dtype, promote
 from tape.ops.arithmetic import SQRT, cast, copy, counting, not_equal
 from tape.ops.kinds import boolean, elementwise, floating, named
-from tape.recalling import recalled
-from tape.recorder import apply, as_tensor, binary, unary
-from tape.schema import Draw
-from tape.tensor import Tensor
-from tape.types import bool_, complex_dtype, promote
+from tape.recorder.composite_cache import cached_composite
+from tape.recorder.record import apply, as_tensor, binary, unary
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "acos", "acosh", "angle_slope",
@@ -114,14 +114,14 @@ def positive(x: Any, /) -> Tensor:
     return copy(x)
 
 
-@recalled
+@cached_composite
 def square(x: Any, /) -> Tensor:
     """`x ** 2`."""
     x = as_tensor(x)
     return cast(x, counting(x.type)) ** 2
 
 
-@recalled
+@cached_composite
 def reciprocal(x: Any, /) -> Tensor:
     """`1 / x`. As in NumPy, integers give integers."""
     x = as_tensor(x)

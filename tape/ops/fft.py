@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import HALVES, Shape, Type, complex_dtype, float32, real_dtype, type_of
 from tape.ops.kinds import dividing
-from tape.recorder import apply
-from tape.schema import Draw, Schema
-from tape.types import HALVES, Shape, Type, complex_dtype, float32, real_dtype, type_of
+from tape.recorder.record import apply
 
 __all__: list[str] = []
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tape.schema import Schema
-from tape.tensor import Tensor
-from tape.types import Type
+from tape.ir.schema import Schema
+from tape.ir.types import Type
+from tape.recorder.tensor import Tensor
 
 
 class Foreign(Protocol):

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from tape.calling import REPLAY
-from tape.hoisting import hoisted
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import type_of
 from tape.ops.arithmetic import stop_gradient
-from tape.recorder import apply
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.tracing import graph_of, trace
-from tape.types import type_of
+from tape.recorder.record import apply
+from tape.recorder.replay import REPLAY
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import graph_of, trace
+from tape.transforms.hoisting import hoisted
 
 
 class NotConverged(RuntimeError):

@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 
 from tape.errors import user_line
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import HALVES, Shape, Type, bool_, broadcast_shapes, float32, int64, type_of
 from tape.ops.arithmetic import cast
 from tape.ops.creation import iota
 from tape.ops.shapes import Flags, align_batch, batch_size, moveaxis, reshaped, with_batch
-from tape.recorder import apply, as_tensor
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor, from_numpy, on_host
-from tape.types import HALVES, Shape, Type, bool_, broadcast_shapes, float32, int64, type_of
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.tensor import Tensor, from_numpy, on_host
 
 __all__ = ["checked_index", "gather", "last_writes", "scatter", "slice_", "slice_along", "slice_update"]
 
@@ -81,6 +81,7 @@ SLICE_UPDATE = Schema(
     kind="movement",
     linear=[(0, 1)],
     selects=True,
+    writes=True,
     batch=_batch_slice_update,
     sample=_sample_slice_update,
 )
@@ -154,6 +155,7 @@ SCATTER = Schema(
     kind="movement",
     linear=[(0, 1)],
     selects=True,
+    writes=True,
     batch=_batch_scatter,
     sample=_sample_scatter,
 )

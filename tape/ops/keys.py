@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tape.errors import TraceError
+from tape.ir.symbolic_sizes import Size, slice_range
+from tape.ir.types import Shape, Type, broadcast_shapes
 from tape.ops.arithmetic import cast, where
 from tape.ops.creation import asarray
 from tape.ops.indexing import (
@@ -20,10 +22,8 @@ from tape.ops.indexing import (
     slice_update,
 )
 from tape.ops.shapes import expanded, moveaxis, reshaped
-from tape.recorder import as_tensor
-from tape.sizes import Size, slice_range
-from tape.tensor import Tensor
-from tape.types import Shape, Type, broadcast_shapes
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 _POSITIONS = int | np.integer | Size | None
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tape.schema import Schema
-from tape.types import KINDS, Type, bool_, broadcast_shapes, float64, inexact_dtype, promote, type_of
+from tape.ir.schema import Schema
+from tape.ir.types import KINDS, Type, bool_, broadcast_shapes, float64, inexact_dtype, promote, type_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 DtypeRule = Callable[..., np.dtype]

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import HALVES, Shape, Type, broadcast_shapes, float32, promote, real_dtype, type_of
 from tape.ops.arithmetic import conj
 from tape.ops.creation import iota
 from tape.ops.kinds import dividing
 from tape.ops.shapes import Flags, align_batch, reshaped
-from tape.recorder import apply
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import HALVES, Shape, Type, broadcast_shapes, float32, promote, real_dtype, type_of
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 __all__: list[str] = []
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import Type, complex_dtype, int64, real_dtype, type_of
 from tape.ops.kinds import dividing, reduction
 from tape.ops.linalg import Sample, matrices, sample_stack, stacked, working_dtype
 from tape.ops.shapes import Flags, batch_size, with_batch
-from tape.recorder import apply
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import Type, complex_dtype, int64, real_dtype, type_of
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 
 def _sample_separated(draw: Draw, square: bool = False) -> np.ndarray:

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import Type, bool_, broadcast_shapes, type_of
 from tape.ops import reductions
 from tape.ops.linalg import Sample, precision, stacked
-from tape.recorder import apply
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import Type, bool_, broadcast_shapes, type_of
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 
 def resolution(dtype: np.dtype) -> float:

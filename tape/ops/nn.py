@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import HALVES, KINDS, Axes, Type, as_axes, broadcast_shapes, float32, float64, promote, type_of
 from tape.ops.indexing import checked_index
 from tape.ops.kinds import elementwise, named, reduction
 from tape.ops.reductions import reduce
 from tape.ops.shapes import Flags, align_batch, batch_size, reshaped, with_batch
-from tape.recalling import recall
-from tape.recorder import apply, as_tensor, binary, unary
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import HALVES, KINDS, Axes, Type, as_axes, broadcast_shapes, float32, float64, promote, type_of
+from tape.recorder.composite_cache import record_cached
+from tape.recorder.record import apply, as_tensor, binary, unary
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "bias_add", "gelu", "gelu_slope", "log_softmax", "logsumexp", "relu", "sigmoid", "sigmoid_slope", "softmax",
@@ -127,7 +127,7 @@ def _along(schema: Schema, x: Tensor, axis: Axes) -> Tensor:
     def record(x: Tensor) -> Tensor:
         return apply(schema, x, axes=as_axes(axis, x.ndim))
 
-    return recall((schema, x._value.type, axis), (x,), record, x) if type(axis) is int else record(x)
+    return record_cached((schema, x._value.type, axis), (x,), record, x) if type(axis) is int else record(x)
 
 
 def softmax(x: Any, axis: Axes = -1) -> Tensor:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from tape.errors import hide_our_frames
+from tape.ir.schema import Schema
+from tape.ir.types import can_cast_in_place
 from tape.ops import aliasing, arithmetic, views
 from tape.ops.creation import asarray
 from tape.ops.other_types import deferring
 from tape.ops.products import MATMUL
-from tape.recorder import apply, binary, identity
-from tape.schema import Schema
-from tape.tensor import Tensor
-from tape.types import can_cast_in_place
+from tape.recorder.record import apply, binary, identity
+from tape.recorder.tensor import Tensor
 
 Operator = Callable[[Any, Any], Tensor]
 

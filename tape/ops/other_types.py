@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tape.errors import GradientError
-from tape.log import thread
-from tape.sizes import Size
-from tape.tensor import Tensor
+from tape.ir.symbolic_sizes import Size
+from tape.recorder.log import thread
+from tape.recorder.tensor import Tensor
 
 _PLAIN = (Tensor, int, float, complex, np.generic, list, tuple, Size)
 _NUMPYS = np.ndarray.__array_ufunc__

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import Type, broadcast_shapes, promote, type_of
 from tape.ops.kinds import named
 from tape.ops.shapes import Flags, align_batch, batch_size, matrix_transpose, reshaped
-from tape.recorder import binary
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import Type, broadcast_shapes, promote, type_of
+from tape.recorder.record import binary
+from tape.recorder.tensor import Tensor
 
 __all__ = ["matmul"]
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tape.recorder import apply
-from tape.schema import Schema
-from tape.tensor import Tensor
-from tape.types import Shape, Type, type_of
+from tape.ir.schema import Schema
+from tape.ir.types import Shape, Type, type_of
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 uint64 = np.dtype(np.uint64)
 

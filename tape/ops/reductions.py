@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import Axes, Shape, Type, as_axes, as_dtype, bool_, int64, type_of
 from tape.ops.arithmetic import cast
 from tape.ops.kinds import dividing, reduction
 from tape.ops.shapes import reshaped
-from tape.recalling import recall
-from tape.recorder import apply, as_tensor
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import Axes, Shape, Type, as_axes, as_dtype, bool_, int64, type_of
+from tape.recorder.composite_cache import record_cached
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["all", "any", "argmax", "argmin", "count", "kept_shape", "max", "mean", "min", "reduce", "sum", "sum_to"]
 
@@ -44,7 +44,7 @@ def count(shape: Shape, axes: tuple[int, ...]) -> int:
 def reduce(schema: Schema, x: Any, axis: Axes, keepdims: bool, dtype: Any = None) -> Tensor:
     """Record a reduction with NumPy's arguments."""
     if isinstance(x, Tensor) and dtype is None and (axis is None or type(axis) is int):
-        return recall((schema, x._value.type, axis, keepdims), (x,), _reduce, x, schema, axis, keepdims, None)
+        return record_cached((schema, x._value.type, axis, keepdims), (x,), _reduce, x, schema, axis, keepdims, None)
     return _reduce(x, schema, axis, keepdims, dtype)
 
 

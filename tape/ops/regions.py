@@ -6,14 +6,14 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
+from tape.ir.types import Axes, Shape, as_axes
 from tape.ops.arithmetic import where
 from tape.ops.creation import filled, full_like, iota
 from tape.ops.indexing import checked_index, gather, slice_, slice_update
 from tape.ops.shapes import moveaxis, reshaped
-from tape.recalling import recalled
-from tape.recorder import as_tensor
-from tape.tensor import Tensor
-from tape.types import Axes, Shape, as_axes
+from tape.recorder.composite_cache import cached_composite
+from tape.recorder.record import as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["diagonal", "flip", "pad", "picked", "positions", "take_along_axis", "tril", "triu"]
 
@@ -31,21 +31,21 @@ def _offsets(x: Tensor) -> Tensor:
     return positions(shape, 1) - positions(shape, 0)
 
 
-@recalled
+@cached_composite
 def tril(x: Any, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its `k`-th diagonal."""
     x = as_tensor(x)
     return where(_offsets(x) <= k, x, False)
 
 
-@recalled
+@cached_composite
 def triu(x: Any, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its `k`-th diagonal."""
     x = as_tensor(x)
     return where(_offsets(x) >= k, x, False)
 
 
-@recalled
+@cached_composite
 def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The diagonal of two axes, as a new last axis. A positive `offset` is above the main diagonal."""
     x, offset = as_tensor(x), operator.index(offset)
@@ -60,7 +60,7 @@ def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tens
     return gather(x, [steps + start if start else steps for start in (row, column)], len(stack))
 
 
-@recalled
+@cached_composite
 def flip(x: Any, /, axis: Axes = None) -> Tensor:
     """`x` reversed along the given axes; by default, along all."""
     x = as_tensor(x)

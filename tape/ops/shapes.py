@@ -7,11 +7,11 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tape.recalling import recall, recalled
-from tape.recorder import apply, as_tensor, identity
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import Axes, Shape, Type, as_axes, as_shape, broadcast_shapes, promote, type_of
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import Axes, Shape, Type, as_axes, as_shape, broadcast_shapes, promote, type_of
+from tape.recorder.composite_cache import cached_composite, record_cached
+from tape.recorder.record import apply, as_tensor, identity
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "broadcast_to", "concat", "expand_dims", "expanded", "matrix_transpose", "moveaxis", "permute_dims", "reshape",
@@ -60,7 +60,7 @@ RESHAPE = Schema(
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements, in row-major order, in a new shape. One size may be -1."""
     x, shape = as_tensor(x), as_shape(shape)
-    return recall((reshape, x._value.type, shape), (x,), _reshape, x, shape)
+    return record_cached((reshape, x._value.type, shape), (x,), _reshape, x, shape)
 
 
 def _reshape(x: Tensor, shape: Shape) -> Tensor:
@@ -114,7 +114,7 @@ TRANSPOSE: Schema = Schema(
 def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
     """`x` with its axes in the given order; by default, reversed."""
     x, axes = as_tensor(x), None if axes is None else tuple(map(operator.index, axes))
-    return recall((permute_dims, x._value.type, axes), (x,), _permute, x, axes)
+    return record_cached((permute_dims, x._value.type, axes), (x,), _permute, x, axes)
 
 
 def _permute(x: Tensor, axes: Sequence[int] | None) -> Tensor:
@@ -125,7 +125,7 @@ def _permute(x: Tensor, axes: Sequence[int] | None) -> Tensor:
 def matrix_transpose(x: Any, /) -> Tensor:
     """`x` with its last two axes swapped."""
     x = as_tensor(x)
-    return recall((matrix_transpose, x._value.type), (x,), _swap_last, x)
+    return record_cached((matrix_transpose, x._value.type), (x,), _swap_last, x)
 
 
 def _swap_last(x: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ def _swap_last(x: Tensor) -> Tensor:
     return apply(TRANSPOSE, x, axes=(*range(ndim - 2), ndim - 1, ndim - 2))
 
 
-@recalled
+@cached_composite
 def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """`x` with some axes moved to new positions, and the others in their old order."""
     x = as_tensor(x)
@@ -232,7 +232,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     return apply(CONCAT, *parts, axis=normalize_axis_index(axis, parts[0].ndim))
 
 
-@recalled
+@cached_composite
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
     """Arrays of one shape, joined along a new axis."""
     parts = _parts(arrays)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import Type, broadcast_shapes
 from tape.ops.shapes import align_batch
-from tape.recorder import apply
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import Type, broadcast_shapes
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 __all__ = ["sliding_dots"]
 

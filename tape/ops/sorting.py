@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from tape.ir.schema import Schema
+from tape.ir.types import Type, int64, promote, type_of
 from tape.ops.regions import flip, picked
 from tape.ops.shapes import Flags, batch_size, reshaped, with_batch
-from tape.recorder import apply, as_tensor
-from tape.schema import Schema
-from tape.tensor import Tensor
-from tape.types import Type, int64, promote, type_of
+from tape.recorder.record import apply, as_tensor
+from tape.recorder.tensor import Tensor
 
 __all__ = ["argsort", "searchsorted", "sort"]
 

@@ -6,8 +6,8 @@ from typing import Any
 from tape.ops.elementwise import POSITIVE, UNIT, function, with_order
 from tape.ops.kinds import elementwise
 from tape.ops.nn import real_floating
-from tape.recorder import apply
-from tape.tensor import Tensor
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 __all__ = [
     "beta", "betainc", "betaln", "erf", "erfc", "erfcx", "erfinv", "gamma", "gammainc", "gammaincc", "gammaln",

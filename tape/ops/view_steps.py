@@ -12,14 +12,14 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple, Protocol
 
+from tape.ir.types import Shape
 from tape.ops.arithmetic import imag, real
 from tape.ops.creation import iota
 from tape.ops.elementwise import complex_
 from tape.ops.indexing import INDEX, Key, scatter, slice_, slice_update
 from tape.ops.keys import Selection, select
 from tape.ops.shapes import permute_dims, reshaped
-from tape.tensor import Tensor
-from tape.types import Shape
+from tape.recorder.tensor import Tensor
 
 Strides = tuple[Any, ...]
 

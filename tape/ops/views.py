@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tape import layout
 from tape.errors import hide_our_frames
-from tape.log import thread
 from tape.ops import arithmetic, keys, shapes, view_steps
 from tape.ops.aliasing import viewing
-from tape.recalling import recall
-from tape.recorder import as_tensor, identity
-from tape.tensor import Tensor
+from tape.recorder import layout
+from tape.recorder.composite_cache import record_cached
+from tape.recorder.log import thread
+from tape.recorder.record import as_tensor, identity
+from tape.recorder.tensor import Tensor
 
 _BOUNDS = {int, type(None)}
 
@@ -27,7 +27,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
             elif not ((type(item) is int and -256 < item < 256) or item is None or item is Ellipsis):
                 return _indexed(x, key)
             entries.append(item)
-        part = recall(tuple(entries), (x,), keys.read, x, key)
+        part = record_cached(tuple(entries), (x,), keys.read, x, key)
         return viewing(x, part, view_steps.indexed, key) if part._value.type.ndim or Ellipsis in entries else part
     except Exception as error:
         hide_our_frames(error)

@@ -13,11 +13,11 @@ and its gradient in the kernel share these attrs, of which all but `groups` have
 from collections.abc import Sequence
 from typing import Any
 
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import Shape, Type, promote, type_of
 from tape.ops.shapes import Flags, batch_size, moveaxis, reshaped, with_batch
-from tape.recorder import apply
-from tape.schema import Draw, Schema
-from tape.tensor import Tensor
-from tape.types import Shape, Type, promote, type_of
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
 
 Padding = tuple[tuple[int, int], ...]
 Sample = tuple[list[Any], dict[str, Any]]

@@ -149,16 +149,16 @@ def test_checkpoint_lowers_peak_memory_on_numpy():
 
 
 def test_checkpoint_lowers_the_memory_that_xla_plans(monkeypatch):
-    from backends import xla
+    from backends.xla import executable
 
-    sizes, compile_ = [], xla._compile
+    sizes, compile_ = [], executable._compile
 
     def measuring(*arguments):
         compiled = compile_(*arguments)
         sizes.append(compiled.memory_analysis().temp_size_in_bytes)
         return compiled
 
-    monkeypatch.setattr(xla, "_compile", measuring)
+    monkeypatch.setattr(executable, "_compile", measuring)
     with ad.execution("xla"):
         assert_allclose(deep(lambda f: f), deep(ad.checkpoint))
     assert sizes[1] < sizes[0] / 2

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import autodiff as ad
-from autodiff import hints
+from autodiff.debug import hints
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ import scipy.linalg
 import scipy.special
 
 import autodiff as ad
-from autodiff import jit_recordings
+from autodiff.transforms import jit_recordings
 
 X = np.array([0.5, 1.5, 2.5])
 LOGGER = logging.getLogger(__name__)

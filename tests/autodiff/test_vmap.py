@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import autodiff as ad
-from tape.tracing import trace
+from tape.recorder.tracing import trace
 
 RNG = np.random.default_rng(0)
 XS, W = RNG.normal(size=(5, 3)), RNG.normal(size=(3, 4))

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from backends import xla
 from backends.kernels import control
+from backends.xla import executable
 from tape.cache import NODE_BYTES, Cache
-from tape.tracing import graph_of
-from tape.types import float64, type_of
+from tape.ir.types import float64, type_of
+from tape.recorder.tracing import graph_of
 
 
 def kept_bytes(function, sizes):
@@ -63,4 +63,4 @@ def test_an_entry_that_grows_pushes_others_out_sooner():
 
 def test_the_twins_of_an_executables_inputs_are_bounded_together():
     graph = graph_of(lambda *xs: [sum(xs)], [type_of((10_000,), float64)] * 50)
-    assert 0 < len(xla.resident_slots(graph)) * 80_000 <= xla.ALL_RESIDENT_BYTES
+    assert 0 < len(executable.resident_slots(graph)) * 80_000 <= executable.ALL_RESIDENT_BYTES

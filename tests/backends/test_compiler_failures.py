@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from backends import devices, executables, xla
+from backends import devices
+from backends.xla import compilation, executable
 from tests.probes import counting, python
 
 
 @pytest.fixture(autouse=True)
 def nothing_compiled(monkeypatch):
-    monkeypatch.setattr(executables, "executables", executables.graph_cache())
-    monkeypatch.setattr("backends.planner.programs", executables.graph_cache())
+    monkeypatch.setattr(compilation, "executables", compilation.graph_cache())
+    monkeypatch.setattr("backends.planner.programs", compilation.graph_cache())
     with ad.execution("auto"), warnings.catch_warnings():
         warnings.simplefilter("error")
         yield
@@ -31,13 +32,13 @@ def broken(monkeypatch):
 
 
 def test_this_jaxlib_knows_every_option():
-    jax.jit(abs).lower(1.0).compile(compiler_options=xla.COMPILER_OPTIONS["cpu"] | xla.SEQUENTIAL)
-    jax.jit(abs).lower(1.0).compile(compiler_options=xla.COMPILER_OPTIONS["gpu"])
+    jax.jit(abs).lower(1.0).compile(compiler_options=executable.COMPILER_OPTIONS["cpu"] | executable.SEQUENTIAL)
+    jax.jit(abs).lower(1.0).compile(compiler_options=executable.COMPILER_OPTIONS["gpu"])
 
 
 def test_options_that_xla_does_not_know_are_left_out_and_the_rest_still_hold(monkeypatch):
     renamed = {"xla_renamed": True, "xla_disable_hlo": "", "xla_cpu_scheduler_type": "RENAMED"}
-    monkeypatch.setattr(xla, "SEQUENTIAL", renamed)
+    monkeypatch.setattr(executable, "SEQUENTIAL", renamed)
     with counting() as added:
         assert ad.jit(lambda x: ad.floor(x / 49.0))(np.full(3, 49.0)).tolist() == [1] * 3  # 0 with XLA's simplifier
     assert (added.xla_runs, added.numpy_runs) == (1, 0)

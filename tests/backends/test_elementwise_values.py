@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 
 import autodiff as ad
-from autodiff import elementwise
+from autodiff.arrays import elementwise
 from backends.kernels.elementwise_vectorised import MIN_SIZE
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -8,7 +8,8 @@ import pytest
 import scipy.special
 
 import autodiff as ad
-from backends import binding, executables, xla
+from backends import registry
+from backends.xla import compilation, executable
 from tests import op_programs
 
 RNG = np.random.default_rng(0)
@@ -22,9 +23,9 @@ def module(function, platforms, *inputs):
 @pytest.fixture
 def as_tpu(monkeypatch):
     """Programs are compiled for the CPU, with the kernels of a TPU."""
-    monkeypatch.setattr(xla, "lowering_for", lambda platform: binding.lowering_for("tpu"))
-    monkeypatch.setattr(executables, "executables", executables.graph_cache())
-    monkeypatch.setattr("backends.planner.programs", executables.graph_cache())
+    monkeypatch.setattr(executable, "lowering_for", lambda platform: registry.lowering_for("tpu"))
+    monkeypatch.setattr(compilation, "executables", compilation.graph_cache())
+    monkeypatch.setattr("backends.planner.programs", compilation.graph_cache())
 
 
 # A function, its inputs, and what only its formulation for a CPU holds.
@@ -55,9 +56,9 @@ def test_an_export_gives_each_platform_its_own_formulation(name):
 
 
 def test_host_ops_in_a_devices_program_follow_its_platform(monkeypatch):
-    texts, compile_ = [], xla._compile
-    monkeypatch.setattr(xla, "_compile", lambda *args: texts.append(args[0].as_text()) or compile_(*args))
-    monkeypatch.setattr(xla, "lowering_for", lambda platform: binding.lowering_for("gpu"))
+    texts, compile_ = [], executable._compile
+    monkeypatch.setattr(executable, "_compile", lambda *args: texts.append(args[0].as_text()) or compile_(*args))
+    monkeypatch.setattr(executable, "lowering_for", lambda platform: registry.lowering_for("gpu"))
     with ad.execution("xla"):
         y = ad.cumsum(np.ones((3001, 2)), 0) * ad.asarray(2.0, device="cpu:1")
     assert y[-1].tolist() == [6002, 6002]

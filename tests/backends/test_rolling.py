@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autodiff as ad
-from backends import programs as planning
-from backends.numpy import QUIET, Plan
-from backends.rolling import rolled
+from backends import program as planning
+from backends.numpy.plan import QUIET, Plan
+from backends.passes.reroll_loops import rolled
 from tests.probes import counting
 from tests.programs import AUTODIFF, arguments, assert_same, programs, run
 
@@ -24,7 +24,7 @@ def sizes(monkeypatch):
         found.append((len(graph.body), len(list(result.signatures()))))
         return result
 
-    monkeypatch.setattr("backends.executables.rolled", rolling)
+    monkeypatch.setattr("backends.xla.compilation.rolled", rolling)
     return found
 
 

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from backends import splitting, unchecked, xla
+from backends import unchecked
+from backends.passes import stages
+from backends.xla import executable
 from tape.ops import checked
 from tests.probes import counting, next_line
 
@@ -205,8 +207,8 @@ def test_an_undeclared_check_turns_donation_off():
 
 
 def test_a_stage_that_cannot_start_after_a_donation_loses_nothing(monkeypatch):
-    monkeypatch.setattr(splitting, "MAX_STAGE", 70)
-    w, index, call = ad.Variable(START, device=DEVICE).block_until_ready(), there(1), xla.Executable.__call__
+    monkeypatch.setattr(stages, "MAX_STAGE", 70)
+    w, index, call = ad.Variable(START, device=DEVICE).block_until_ready(), there(1), executable.Executable.__call__
     launches = itertools.count()
 
     def out_of_memory(self, inputs):
@@ -214,7 +216,7 @@ def test_a_stage_that_cannot_start_after_a_donation_loses_nothing(monkeypatch):
             raise MemoryError("out of memory")
         return call(self, inputs)
 
-    monkeypatch.setattr(xla.Executable, "__call__", out_of_memory)
+    monkeypatch.setattr(executable.Executable, "__call__", out_of_memory)
     w.assign_add(1)
     y = w
     for _ in range(30):
@@ -229,7 +231,7 @@ def interrupted(function, point):
     points = itertools.count()
 
     def hook(frame, event, argument):
-        if "/backends/" in frame.f_code.co_filename or frame.f_code.co_filename.endswith("cuts.py"):
+        if "/backends/" in frame.f_code.co_filename or frame.f_code.co_filename.endswith("flushing.py"):
             if event != "c_call" and next(points) == point:
                 raise KeyboardInterrupt
 
@@ -257,7 +259,7 @@ def test_ctrl_c_at_any_point_of_an_update_in_place_loses_nothing():
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 def test_a_signal_handler_can_read_what_is_being_updated_in_place(monkeypatch):
-    w, call, saved = ad.Variable(START, device=DEVICE).block_until_ready(), xla.Executable.__call__, []
+    w, call, saved = ad.Variable(START, device=DEVICE).block_until_ready(), executable.Executable.__call__, []
     handling = threading.Event()
 
     def signalled(self, inputs):
@@ -267,7 +269,7 @@ def test_a_signal_handler_can_read_what_is_being_updated_in_place(monkeypatch):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         return results
 
-    monkeypatch.setattr(xla.Executable, "__call__", signalled)
+    monkeypatch.setattr(executable.Executable, "__call__", signalled)
     previous = signal.signal(signal.SIGUSR1, lambda *_: handling.is_set() or handling.set() or saved.append(w.numpy()))
     try:
         w.assign_add(1).block_until_ready()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from backends import executables
+from backends.xla import compilation
 from tests.probes import counting
 
 FOUR = ["cpu", "cpu:1", "cpu:2", "cpu:3"]
@@ -62,8 +62,8 @@ def test_each_device_holds_and_computes_its_own_part(backend):
 
 
 def test_a_step_is_one_program_for_all_devices_from_the_first(monkeypatch):
-    compiled, compile_ = [], executables._compiled
-    monkeypatch.setattr(executables, "_compiled", lambda *args: compiled.append(compile_(*args)) or compiled[-1])
+    compiled, compile_ = [], compilation._compiled
+    monkeypatch.setattr(compilation, "_compiled", lambda *args: compiled.append(compile_(*args)) or compiled[-1])
     with ad.execution("auto"), counting() as added:
         gradient = ad.grad(lambda w, x: ad.sum(ad.sin(x @ w)))(W, ad.shard(X[:12], FOUR))
     (text,) = [executable.compiled.as_text() for executable in compiled]

@@ -12,7 +12,8 @@ import pytest
 from jax.experimental import topologies
 
 import autodiff as ad
-from backends import binding, devices, executables, xla
+from backends import devices, registry
+from backends.xla import compilation, executable
 
 GPU = "gpu:0"
 H100 = """
@@ -43,20 +44,20 @@ def opaque_call(function, shapes, ok, *buffers):
 
 
 def compiled_for(target, *arguments):
-    options = xla.COMPILER_OPTIONS["gpu"] | {"xla_gpu_autotune_level": 0}  # tuning would need the device
+    options = executable.COMPILER_OPTIONS["gpu"] | {"xla_gpu_autotune_level": 0}  # tuning would need the device
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(xla, "jax_device", lambda name: target)
-        patch.setattr(xla, "sharding_of", lambda name: jax.sharding.SingleDeviceSharding(target))
+        patch.setattr(executable, "jax_device", lambda name: target)
+        patch.setattr(executable, "sharding_of", lambda name: jax.sharding.SingleDeviceSharding(target))
         patch.setattr(jax, "pure_callback", opaque_call)
         patch.setattr("jax_cuda12_plugin._versions.cusolver_get_version", lambda: 11705)  # `eig` asks the library
-        patch.setitem(xla.COMPILER_OPTIONS, "gpu", options)
-        return xla.Executable(*arguments)
+        patch.setitem(executable.COMPILER_OPTIONS, "gpu", options)
+        return executable.Executable(*arguments)
 
 
 def with_gpu_kernels(*arguments):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(xla, "lowering_for", lambda platform: binding.lowering_for("gpu"))
-        return xla.Executable(*arguments)
+        patch.setattr(executable, "lowering_for", lambda platform: registry.lowering_for("gpu"))
+        return executable.Executable(*arguments)
 
 
 @pytest.fixture
@@ -68,15 +69,19 @@ def gpu(monkeypatch):
             monkeypatch.setitem(table, GPU, jax.devices("cpu")[-1])
     found = SimpleNamespace(name=GPU, graphs=[], programs=[])
 
-    def executable(graph, device, *rest):
+    def compiled(graph, device, *rest):
         if device != GPU:
-            return xla.Executable(graph, device, *rest)
-        real = xla.Executable(graph, device, *rest) if target is None else compiled_for(target, graph, device, *rest)
+            return executable.Executable(graph, device, *rest)
+        real = (
+            executable.Executable(graph, device, *rest)
+            if target is None
+            else compiled_for(target, graph, device, *rest)
+        )
         found.graphs.append(graph)
         found.programs.append(real.compiled)
         return real if target is None else with_gpu_kernels(graph, device, *rest)
 
-    monkeypatch.setattr(executables, "Executable", executable)
-    monkeypatch.setattr(executables, "executables", executables.graph_cache())
-    monkeypatch.setattr("backends.planner.programs", executables.graph_cache())
+    monkeypatch.setattr(compilation, "Executable", compiled)
+    monkeypatch.setattr(compilation, "executables", compilation.graph_cache())
+    monkeypatch.setattr("backends.planner.programs", compilation.graph_cache())
     return found

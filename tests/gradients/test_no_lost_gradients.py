@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from tape.log import thread
+from tape.recorder.log import thread
 
 
 def test_a_scans_states_are_refused_where_the_loop_uses_them_and_given_where_it_does_not():
@@ -77,10 +77,10 @@ def test_a_training_loop_in_one_tape_has_each_steps_own_gradient_in_linear_time(
 
 
 def test_gradients_inside_an_open_tape_sweep_only_what_the_target_depends_on(monkeypatch):
-    from gradients import reverse
+    from gradients.reverse import tape as module
 
-    sizes, original = [], reverse.Backward
-    monkeypatch.setattr(reverse, "Backward", lambda request: sizes.append(len(request[0])) or original(request))
+    sizes, original = [], module.Backward
+    monkeypatch.setattr(module, "Backward", lambda request: sizes.append(len(request[0])) or original(request))
     w = ad.Variable(1.0)
     with ad.GradientTape(persistent=True) as tape:
         shared = w * 3
@@ -198,7 +198,7 @@ def test_a_rule_that_could_never_run_is_refused(registry):
 
 
 def test_a_tape_closes_if_its_exit_is_interrupted_before_the_first_line(monkeypatch):
-    from tape.listening import Listening
+    from tape.recorder.listening import Listening
 
     original, calls = Listening.close, []
 
@@ -220,7 +220,7 @@ def test_a_thread_that_ends_with_a_long_log_leaves_the_collector_as_it_was():
         for _ in range(2000):
             kept[0] = kept[0] + 1
 
-    thread.log.cut()
+    thread.log.flush()
     kept, before = [], gc.get_threshold()
     (worker := threading.Thread(target=work)).start()
     worker.join()

@@ -48,8 +48,8 @@ def test_four_times_the_ops_take_four_times_the_work(f):
 
 
 def test_a_very_long_program_is_split_into_pieces_that_share_an_executable(monkeypatch):
-    monkeypatch.setattr("backends.splitting.MAX_STAGE", 256)
-    monkeypatch.setattr("backends.repeats.MAX_PERIOD", 0)
+    monkeypatch.setattr("backends.passes.stages.MAX_STAGE", 256)
+    monkeypatch.setattr("backends.passes.find_loops.MAX_PERIOD", 0)
 
     def run(x, xp):
         for _ in range(1500):

@@ -46,7 +46,7 @@ def test_a_loop_that_feeds_in_large_arrays_and_reads_nothing_holds_few_of_them()
 
 
 def test_the_pieces_of_a_loop_that_the_budget_cuts_repeat(monkeypatch):
-    monkeypatch.setattr("tape.log.NODE_BUDGET", 200)
+    monkeypatch.setattr("tape.recorder.log.NODE_BUDGET", 200)
     x, expected = ad.asarray([0.5, 0.25]), np.array([0.5, 0.25])
     with ad.execution("xla"), counting() as added:
         for _ in range(600):
@@ -58,7 +58,7 @@ def test_the_pieces_of_a_loop_that_the_budget_cuts_repeat(monkeypatch):
 
 
 def test_shapes_that_never_come_back_are_forgotten(monkeypatch):
-    monkeypatch.setattr("tape.recorder.MAX_SIGNATURES", 200)
+    monkeypatch.setattr("tape.recorder.record.MAX_SIGNATURES", 200)
     for cache in [x for x in gc.get_objects() if type(x) is Cache]:
         monkeypatch.setattr(cache, "_capacity", min(cache._capacity, max(cache._capacity // 50, 100)))
     gradient, blocks = ad.grad(lambda x: ad.sum(ad.sin(x) * x)), []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from backends import executables
+from backends.xla import compilation
 from tests.probes import counting, python
 
 
@@ -104,8 +104,8 @@ def test_fresh_processes_promote_at_the_same_call_and_give_the_same_bits_whateve
 
 
 def test_a_graph_is_rolled_once_on_its_way_to_xla(monkeypatch):
-    graphs, rolled = [], executables.rolled
-    monkeypatch.setattr(executables, "rolled", lambda graph: graphs.append(graph) or rolled(graph))
+    graphs, rolled = [], compilation.rolled
+    monkeypatch.setattr(compilation, "rolled", lambda graph: graphs.append(graph) or rolled(graph))
     x = ad.asarray(np.ones(200_003))
     with ad.execution("auto"), counting() as added:
         for _ in range(200):

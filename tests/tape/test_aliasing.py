@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import autodiff as ad
-from tape.log import thread
+from tape.recorder.log import thread
 
 X = np.array([1.0, 2.0, 3.0, 4.0])
 
@@ -277,7 +277,7 @@ def test_a_long_chain_of_views_takes_flat_memory():
     base = x = ad.asarray(X).reshape(2, 2)
     for _ in range(3001):
         x = x.T
-    thread.log.cut()
+    thread.log.flush()
     link, depth = x._link, 0
     while link is not None:
         link, depth = getattr(link, "parent", None), depth + 1

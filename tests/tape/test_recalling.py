@@ -18,7 +18,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("budget", [7, 16_384])
 def test_later_calls_with_other_values_are_right_wherever_a_cut_falls(name, budget, monkeypatch):
-    monkeypatch.setattr("tape.log.NODE_BUDGET", budget)
+    monkeypatch.setattr("tape.recorder.log.NODE_BUDGET", budget)
     pairs = np.random.default_rng(0).normal(size=(12, 2, 3, 3))
     results = [CALLS[name](ad, *map(ad.asarray, pair)) for pair in pairs]
     for result, pair in zip(results, pairs):

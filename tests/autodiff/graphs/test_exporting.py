@@ -7,8 +7,8 @@ import pytest
 
 import autodiff as ad
 from autodiff.graphs.reader import LOCAL_OPS
-from tape.recorder import apply
-from tape.schema import SCHEMAS
+from tape.ir.schema import SCHEMAS
+from tape.recorder.record import apply
 
 WITH_JAX_ALONE = """
 import sys, jax, numpy as np

@@ -8,7 +8,7 @@ import pytest
 
 import autodiff as ad
 from autodiff.graphs.formulas import parse_size
-from tape.sizes import Symbol, evaluate, slice_range, unknown_sizes
+from tape.ir.symbolic_sizes import Symbol, evaluate, slice_range, unknown_sizes
 
 W = np.random.default_rng(0).normal(size=(4, 4))
 ROWS = ad.TensorSpec((None, 4))

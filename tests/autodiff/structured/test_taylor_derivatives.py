@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autodiff as ad
-from tape.tracing import trace
+from tape.recorder.tracing import trace
 from tests import programs
 
 A = np.array([[2.0, 0.3], [0.3, 1.5]])

@@ -1,0 +1,1 @@
+"""Tools for looking at a program: `detect_nans`, `explain`, printing and hints."""

@@ -1,0 +1,199 @@
+"""What to type instead of the names that PyTorch, JAX and TensorFlow use, and what tab completion offers.
+
+A foreign name stays missing: reading it raises AttributeError, so `hasattr` and `dir` tell the truth.
+"""
+
+import re
+import sys
+from types import ModuleType
+from typing import Any
+
+from autodiff import boundary, nn, optim, random
+from autodiff.transforms.gradient_tape import GradientTape
+from tape.recorder.tensor import Tensor
+
+Hints = dict[str, str]  # names, separated by spaces, to advice
+
+_TAPE = "Compute the loss inside `with ad.GradientTape() as tape:`, then call tape.gradient(loss, variables)"
+_WATCH = "Tapes follow an ad.Variable(x), and any tensor after tape.watch(x). ad.grad(f)(x) needs neither"
+_NO_GRAD = "Nothing is recorded outside a tape. Inside one, use `with tape.stop_recording():` or ad.stop_gradient(x)"
+_RANDOM = "Make rng = ad.random.default_rng(seed), and call rng.normal(size=...), rng.uniform or rng.integers"
+_LAYERS = "There are no layer objects. Keep ad.Variables in a dict or list, and write a function such as x @ w + b"
+_NOT_STORED = "Gradients are returned, and never stored or accumulated"
+
+_TENSOR: Hints = {
+    "backward": f"{_TAPE}; or use ad.grad(f)(x)",
+    "grad retain_grad": f"{_NOT_STORED}. {_TAPE}",
+    "requires_grad requires_grad_ is_leaf": _WATCH,
+    "grad_fn": "The tape holds the ops: look at tape.graph",
+    "register_hook": "Use ad.custom_gradient",
+    "detach detach_": "Use ad.stop_gradient(x)",
+    "data": "Read with x.numpy() or ad.stop_gradient(x), and write with x[...] = value",
+    "at": "Write x[i] = v or x[i] += v, which are differentiable. To keep the old x, start with y = x.copy()",
+    "assign assign_add assign_sub": "Only an ad.Variable has it. `w = w - step` gives a plain Tensor: use w -= step",
+    "clone": "Use x.copy()",
+    "contiguous": "Tensors have no memory layout, so leave it out",
+    "to": 'Use x.to_device("gpu") or x.astype(ad.float32)',
+    "cpu cuda": 'Use x.to_device("cpu") or x.to_device("gpu"). x.numpy() works on any device',
+    "float double half long int bool type_as": "Use x.astype(dtype), with a dtype such as ad.float32",
+    "view view_as reshape_as": "Use x.reshape(shape)",
+    "permute": "Use x.transpose(axes)",
+    "t": "Use x.T",
+    "unsqueeze": "Use ad.expand_dims(x, axis) or x[:, None]",
+    "expand expand_as": "Use ad.broadcast_to(x, shape)",
+    "dim": "Use x.ndim",
+    "numel": "Use x.size",
+    "get_shape": "Use x.shape",
+    "gather": "Use ad.take_along_axis(x, indices, axis)",
+    "masked_fill masked_fill_": "Use ad.where(mask, value, x)",
+    "clamp clamp_": "Use x.clip(low, high)",
+    "add_ sub_ mul_ div_": "Use +=, -=, *= or /=",
+    "zero_ fill_ copy_": "Write x[...] = value",
+    "mm bmm matmul": "Use x @ y",
+    "pow": "Use x ** y",
+    "abs exp log sqrt square sin cos tanh sign isnan split": "Use ad.{name}(x)",
+    "relu sigmoid softmax log_softmax": "Use ad.nn.{name}(x)",
+    "norm": "Use ad.linalg.norm(x)",
+}
+_OPTIMISER: Hints = {
+    "zero_grad": f"{_NOT_STORED}, so leave it out",
+    "apply_gradients minimize update init": "Use optimiser.step(tape.gradient(loss, variables))",
+    "param_groups lr": "Read or set optimiser.learning_rate",
+    "state_dict load_state_dict": "Pickle the optimiser together with its Variables",
+}
+_PACKAGE: Hints = {
+    "tensor as_tensor from_numpy constant convert_to_tensor": "Use ad.asarray(x)",
+    "Parameter": "Use ad.Variable(x)",
+    "no_grad inference_mode enable_grad": _NO_GRAD,
+    "autograd backward gradients": f"{_TAPE}; or use ad.grad(f)(x)",
+    "numpy lax func math": "Its functions are in ad itself, as in ad.sin, ad.scan and ad.vmap",
+    "scipy": "Use ad.special and ad.linalg",
+    "compile function": "Use ad.jit(f), or nothing: code that repeats is compiled anyway",
+    "jacfwd jacrev": 'Use ad.jacobian(f, mode="forward") or mode="reverse"',
+    "custom_vjp custom_jvp": "Use ad.custom_gradient, which gives both modes",
+    "RegisterGradient": "Use ad.register_gradient",
+    "gradcheck check_grads": "Use autodiff.testing.check_gradient",
+    "remat recompute_grad": "Use ad.checkpoint",
+    "make_jaxpr": "Use ad.trace(f, *args)",
+    "fori_loop": "Use a Python loop, or ad.scan(body, init, length=n)",
+    "vectorized_map": "Use ad.vmap",
+    "tree tree_util nest": "Use ad.tree_map and ad.ravel. The functions in jax.tree work too",
+    "device_put cuda": 'Use x.to_device("gpu"). ad.devices() lists the devices',
+    "rand randn randint randperm randn_like manual_seed": _RANDOM,
+    "cat": "Use ad.concat",
+    "clamp clip_by_value": "Use ad.clip",
+    "cast": "Use ad.astype",
+    "unsqueeze": "Use ad.expand_dims",
+    "gather": "Use ad.take, ad.take_along_axis or x[indices]",
+    "reduce_sum reduce_mean reduce_max reduce_min reduce_prod": "Use ad.sum, ad.mean, ad.max, ad.min or ad.prod",
+    "keras": _LAYERS,
+}
+_NN: Hints = {
+    "Module Sequential Linear Dense Conv2d Embedding linear": _LAYERS,
+    "Parameter": "Use ad.Variable(x)",
+    "functional": "Its functions are in ad.nn itself",
+    "cross_entropy CrossEntropyLoss sparse_softmax_cross_entropy_with_logits": (
+        "Use ad.mean(ad.nn.sparse_softmax_cross_entropy(logits, labels))"
+    ),
+    "softmax_cross_entropy_with_logits": "Use ad.nn.softmax_cross_entropy(logits, labels)",
+    "binary_cross_entropy_with_logits sigmoid_cross_entropy_with_logits": "Use ad.nn.sigmoid_cross_entropy",
+    "mse_loss MSELoss": "Use ad.mean((x - y) ** 2)",
+    "conv1d conv2d conv3d": "Use ad.nn.conv, with channels last",
+    "max_pool2d avg_pool2d": "Use ad.nn.max_pool or ad.nn.avg_pool, with channels last",
+    "scaled_dot_product_attention dot_product_attention": "Use ad.nn.attention",
+    "one_hot": "Use labels[..., None] == ad.arange(classes)",
+}
+_DRAWS: Hints = {"key PRNGKey split seed set_seed rand randn randint normal uniform permutation choice": _RANDOM}
+_KEYWORDS: Hints = {
+    "requires_grad": _WATCH,
+    "dim dims": "Use axis=",
+    "keepdim": "Use keepdims=",
+    "lr": "Use learning_rate=",
+    "betas": "Use beta1= and beta2=",
+    "in_dims out_dims": "Use in_axes= and out_axes=",
+    "retain_graph": "Use ad.GradientTape(persistent=True)",
+    "create_graph": "Nest one tape or ad.grad inside another",
+    "allow_unused unconnected_gradients": 'Use tape.gradient(..., unconnected="zero")',
+    "grad_outputs": "Use tape.gradient(..., output_gradients=...) or ad.vjp",
+    "is_causal": "Use causal=",
+}
+
+
+def _by_name(hints: Hints) -> dict[str, str]:
+    return {name: advice.format(name=name) + "." for names, advice in hints.items() for name in names.split()}
+
+
+class _Missing:
+    """Stands in a class for one foreign name. A `__getattr__` would slow the reading of every real attribute."""
+
+    def __init__(self, name: str, advice: str) -> None:
+        self.name, self.advice = name, advice
+
+    def _error(self, owner: type) -> AttributeError:
+        return AttributeError(f"{owner.__name__!r} object has no attribute {self.name!r}. {self.advice}")
+
+    @boundary.boundary
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None or self.name not in getattr(instance, "__dict__", ()):
+            raise self._error(owner)
+        return vars(instance)[self.name]
+
+    @boundary.boundary
+    def __set__(self, instance: Any, value: Any) -> None:
+        if not hasattr(instance, "__dict__"):
+            raise self._error(type(instance))
+        vars(instance)[self.name] = value  # a user's subclass may have its own use for the name
+
+    def __delete__(self, instance: Any) -> None:
+        self.__get__(instance, type(instance))
+        del vars(instance)[self.name]
+
+
+def _without_hints(self: Any) -> list[str]:
+    hinted = {name for kind in type(self).__mro__ for name, item in vars(kind).items() if isinstance(item, _Missing)}
+    return [name for name in object.__dir__(self) if name not in hinted or hasattr(self, name)]
+
+
+def _hint_class(kind: type, hints: Hints) -> None:
+    for name, advice in _by_name(hints).items():
+        if not hasattr(kind, name):
+            setattr(kind, name, _Missing(name, advice))
+    kind.__dir__ = _without_hints  # type: ignore[method-assign, assignment]
+
+
+def _hint_module(module: ModuleType, hints: dict[str, str]) -> None:
+    @boundary.boundary
+    def missing(name: str) -> Any:
+        message = f"module {module.__name__!r} has no attribute {name!r}"
+        raise AttributeError(f"{message}. {hints[name]}" if name in hints else message)
+
+    def offered() -> list[str]:
+        return [name for name in vars(module) if name in module.__all__ or name.startswith("__")]
+
+    vars(module).update(__getattr__=missing, __dir__=offered)
+
+
+def install(package_name: str) -> None:
+    """Give hints to the package, its public submodules and its classes, once all their real names exist."""
+    package = sys.modules[package_name]
+    submodules = [item for name in package.__all__ if isinstance(item := getattr(package, name), ModuleType)]
+    elsewhere = {
+        name: f"Use ad.{module.__name__.rpartition('.')[2]}.{name}." for module in submodules for name in module.__all__
+    }
+    _hint_module(package, elsewhere | _by_name(_PACKAGE))
+    at_the_top = {name: f"Use ad.{name}." for name in package.__all__}
+    for module in submodules:
+        _hint_module(module, at_the_top | elsewhere | _by_name({nn: _NN, random: _DRAWS}.get(module, {})))
+    _hint_class(Tensor, _TENSOR)
+    _hint_class(optim.Optimizer, _OPTIMISER)
+    _hint_class(GradientTape, {"batch_jacobian": "Use ad.vmap(ad.jacobian(f))", "reset": "Make a new tape"})
+
+
+def advise(error: BaseException) -> None:
+    """If the error is about another library's keyword argument, add ours to its message."""
+    found = type(error) is TypeError and re.search(r"unexpected keyword argument '(\w+)'", str(error))
+    if found and (advice := _by_name(_KEYWORDS).get(found[1])):
+        error.args = (f"{found.string[: found.end()]}. {advice}",)
+
+
+boundary.advise = advise  # type: ignore[assignment]

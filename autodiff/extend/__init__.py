@@ -1,0 +1,1 @@
+"""Extension points: users' ops, gradient functions, backends and plug-ins."""

@@ -1,0 +1,34 @@
+"""Freeing what an op closed over once it is retired: a kernel that was replaced, or a JAX function that was dropped.
+
+Programs in the caches hold such an op, and count for little there however large its closure is. It cannot simply be
+emptied, since a tape or a graph may still run it. So retired bytes age the caches, which keep what is used meanwhile.
+"""
+
+import gc
+import sys
+import weakref
+
+from tape.cache import Cache
+from tape.recorder.log import SIGNATURES
+
+RETIRED_BYTES = 16 << 20  # that age the caches by one generation
+_PACKAGES = ("autodiff", "backends", "gradients", "tape")
+_retired: list[int] = []  # a finaliser may interrupt anything, so it only adds to this
+
+
+def retire_with(owner: object, nbytes: int) -> None:
+    """Count `nbytes` as retired once `owner` is gone. If enough have been, age the caches now."""
+    weakref.finalize(owner, _retired.append, nbytes).atexit = False
+    if sum(_retired) >= RETIRED_BYTES:
+        _retired.clear()
+        _age_caches()
+
+
+def _age_caches() -> None:
+    SIGNATURES.clear()
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in _PACKAGES and module]
+    caches = {id(item): item for module in modules for item in list(vars(module).values()) if type(item) is Cache}
+    for cache in caches.values():
+        cache.put(object(), None, sys.maxsize)  # fills the young generation, which the next entry then makes old
+        cache.put(object(), None, 0)
+    gc.collect()  # a signature and what is cached on it refer to each other

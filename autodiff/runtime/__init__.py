@@ -1,0 +1,1 @@
+"""Where and how ops run: execution modes, devices, sharding and cancellation."""

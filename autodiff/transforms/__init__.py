@@ -1,0 +1,1 @@
+"""Function transforms: `grad`, Jacobians, `vmap`, `jit`, `checkpoint` and control flow."""

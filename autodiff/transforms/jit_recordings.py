@@ -1,0 +1,223 @@
+"""The recordings of a jitted function, and the choice between replaying one, making one and running eagerly."""
+
+import gc
+import math
+from collections.abc import Callable, Sequence
+from itertools import compress, filterfalse
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from autodiff.containers.structure import Structure, flatten_any
+from autodiff.debug.explain import note_eager_call
+from autodiff.graphs import Graph as SavedGraph
+from autodiff.guards import Guards, declare_caches, declare_constant, is_observed, too_large
+from autodiff.optim import Optimizer
+from autodiff.transforms.jit_arguments import ArgumentCopies
+from gradients.registry import RULES, is_built_in
+from tape import ops
+from tape.errors import TraceError
+from tape.ir import schema
+from tape.ir.graph import Graph
+from tape.ir.types import OPAQUE, PYTHON_SCALARS, Type, type_of
+from tape.recorder.log import thread
+from tape.recorder.record import IDENTITY, as_tensor, position_of, scalar
+from tape.recorder.replay import Compiled, call, fresh, unobserved
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import Traced, trace
+from tape.recorder.value import Value, held_flags
+
+_WEAK = {kind: type_of((), PYTHON_SCALARS[kind], weak=True) for kind in (int, float, complex)}
+_value = attrgetter("_value")
+
+ATTEMPTS = 3  # to record a function that cannot be replayed. Its first calls may only be filling caches.
+RECORDINGS_IN_A_ROW, EAGER_CALLS = 32, 256  # if its state changes before every call: when to give up, and for how long
+# Guards may take this long, and as long again as eager code would take to record the ops and to copy the arrays.
+GUARD_SECONDS, SECONDS_PER_OP, SECONDS_PER_BYTE = 2e-4, 2e-6, 2e-10
+
+declare_caches(Optimizer, "_graphs")
+declare_constant(SavedGraph)
+
+# From the inputs to the call of the function on them, and the arguments that it will get.
+Bind = Callable[[Sequence[Tensor]], tuple[Callable[[], Any], ArgumentCopies]]
+
+
+def as_input(leaf: Any) -> Tensor | None:
+    """A leaf as an input of the program, or None for one that `f` gets as it is, such as a Variable or a string."""
+    if type(leaf) in _WEAK:
+        return scalar(leaf, _WEAK[type(leaf)])
+    if isinstance(leaf, Tensor):
+        return leaf if type(leaf) is Tensor else None
+    return as_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) or hasattr(leaf, "__dlpack__") else None
+
+
+def _flatten_result(result: Any) -> tuple[list[Tensor], list[tuple[int, Any]], Structure]:
+    """The arrays, the other leaves by their places, and how to nest them all again."""
+    leaves, structure = flatten_any(result)
+    arrays = [x if isinstance(x, Tensor) else as_input(x) for x in leaves]
+    others = [(index, leaves[index]) for index, x in enumerate(arrays) if x is None]
+    return [ops.cast(x, x.dtype) for x in arrays if x is not None], others, structure
+
+
+def _nest_result(results: list[Any], others: list[tuple[int, Any]], structure: Structure) -> Any:
+    for index, leaf in others:
+        results.insert(index, leaf)
+    return structure.unflatten(results)
+
+
+class _Recording:
+    """One run of the function on placeholders, and the conditions under which it still stands for a call.
+
+    Attributes:
+        refusal: why it stands for no call but its own, as the end of a sentence about the function.
+    """
+
+    graph: Graph
+
+    def __init__(self, f: Callable[..., Any], bind: Bind, inputs: list[Tensor], previous: "_Recording | None") -> None:
+        self.version = schema.registry_version
+        self.guards = Guards({_name(f): f, "a gradient function": tuple(filterfalse(is_built_in, RULES.values()))})
+        self.others: list[tuple[int, Any]] = []  # results that are not arrays, by their place among the leaves
+        self.structure: Structure = None
+        self.refusal: str | None = None
+        self.kept: list[Value] = []  # what it computed and may have left in Python state
+        self.arguments: ArgumentCopies | None = None
+        self.error: Exception | None = None
+        traced = trace(lambda *given: self._run(*bind(given)), [x.type for x in inputs], "ad.jit")
+        if self.error is None:
+            _refuse_new_variables(traced)
+
+        # Constants compile to faster code, but a number that may change must not cause a compilation.
+        numbers = self.guards.numbers
+        floats_vary = any(isinstance(number, float | complex | np.inexact) for number in numbers)
+        known = set(numbers)
+        baked = traced.with_literals(lambda number: number not in known and (type(number) is int or not floats_vary))
+        self.literals: bool = previous is None or (previous.literals and previous.graph == baked.graph)
+        self.graph, self.captured, self.assigned, log = baked if self.literals and not self.refusal else traced
+        self.inspected = log.inspected
+        self.program = Compiled(self.graph)
+
+    def _run(self, function: Callable[[], Any], arguments: ArgumentCopies) -> list[Tensor]:
+        guards, log = self.guards, thread.log
+        results: list[Tensor] = []
+        guards.reach(tuple(arguments.shared), "an argument")
+        try:
+            with guards.observing():
+                result = function()
+            arguments.refuse_aliases(guards.reaches)
+            results, self.others, self.structure = _flatten_result(result)
+            del result
+        except Exception as error:
+            self.error = error
+        new = [type(leaf).__name__ for _, leaf in self.others if guards.is_new_state(leaf)]
+        guards.close()
+        if (changed := guards.first_change()) is not None:
+            self.refusal = f"changes `{changed}`, which it may also read"
+        elif self.error is not None:
+            return []
+        elif arguments.changed():
+            self.refusal = "changes a container that it gets as an argument"
+        elif new or guards.obstacle:
+            self.refusal = f"returns a new {new[0]} object" if new else guards.obstacle
+        elif guards.seconds() > _affordable_seconds(log):
+            self.refusal = too_large(guards.largest())
+        else:
+            return results
+        self.arguments = arguments
+        held = compress(log.values, held_flags(log.values))
+        self.kept = [x for x in held if x.data is log and isinstance(x.type, Type) and x.type is not OPAQUE]
+        return [*results, *map(Tensor, self.kept)]
+
+    def stands(self) -> bool:
+        if self.version != schema.registry_version or not self.guards.hold():
+            return False
+        return not self.inspected or all(
+            x._value is value and not thread.log.follows(value) for x, value in self.inspected
+        )
+
+    def __call__(self, inputs: list[Tensor]) -> Any:
+        inputs = inputs + self.captured
+        results: list[Any] = self.program(list(map(_value, inputs))) if unobserved() else list(call(self.graph, inputs))
+        if is_observed():
+            self.guards.share()
+        for handle in reversed(self.assigned):
+            handle._rebind(results.pop())
+        return _nest_result(results, self.others, self.structure)
+
+    def finish(self, inputs: list[Tensor]) -> Any:
+        """Complete the one call that it stands for. The function's Python has run, and must not run twice.
+
+        So each placeholder that is still held, wherever that is, becomes the tensor that it stood for.
+        """
+        results = list(call(self.graph, inputs + self.captured))
+        for handle in reversed(self.assigned):
+            handle._rebind(results.pop())
+        log = thread.log
+        for value in reversed(self.kept):
+            log.adopt(value, (schema.signature(IDENTITY, (value.type,)), position_of(log, results.pop())))
+        log.flush()  # a user's kernel may read the state that the next call changes
+        if self.error is not None:
+            raise self.error
+        if self.arguments is not None:
+            self.arguments.write_back()
+        return _nest_result(results, self.others, self.structure)
+
+
+def _affordable_seconds(log: Any) -> float:
+    """For the guards of the trace being made. The arrays that it has copied are among its inputs."""
+    copied = sum(x.type.nbytes for x in log.entered if x.id > log.first_id and x.data is not log)
+    return GUARD_SECONDS + SECONDS_PER_OP * len(log.nodes) + SECONDS_PER_BYTE * copied
+
+
+class History:
+    """How calls of one signature have gone, and so whether the next is replayed, recorded or run eagerly."""
+
+    def __init__(self) -> None:
+        self.recording: _Recording | None = None
+        self.refusals = self.recordings = 0  # in a row
+        self.eager_calls: float = 0  # still to go
+        self.reason = ""
+
+    def call(self, f: Callable[..., Any], bind: Bind, inputs: list[Tensor]) -> Any:
+        """A call for which no recording stands."""
+        if self.recording is not None and self.recordings >= RECORDINGS_IN_A_ROW:
+            changed = self.recording.guards.first_change()
+            self.reason = f"reads {f'`{changed}`' if changed else 'state'}, which changes before every call"
+            self.recordings, self.eager_calls = RECORDINGS_IN_A_ROW - 1, EAGER_CALLS
+        if self.eager_calls:
+            self.eager_calls -= 1
+            note_eager_call(_name(f), self.reason)
+            return _eagerly(*bind(fresh(inputs)))
+        recording = _Recording(f, bind, inputs, self.recording)
+        if recording.error is not None and recording.refusal is None:
+            raise recording.error
+        if recording.refusal is None:
+            self.recording, self.refusals, self.recordings = recording, 0, self.recordings + 1
+            return recording(inputs)
+        if recording.error is None:
+            self.recording, self.refusals, self.reason = None, self.refusals + 1, recording.refusal
+            self.eager_calls = math.inf if self.refusals >= ATTEMPTS else 0
+            note_eager_call(_name(f), self.reason, settled=self.refusals >= ATTEMPTS)
+        return recording.finish(inputs)
+
+
+def _eagerly(function: Callable[[], Any], arguments: ArgumentCopies) -> Any:
+    try:
+        return _nest_result(*_flatten_result(function()))
+    finally:
+        arguments.write_back()
+
+
+def _name(f: Callable[..., Any]) -> str:
+    return getattr(f, "__name__", type(f).__name__)
+
+
+def _refuse_new_variables(traced: Traced) -> None:
+    if any(variable() is not None for variable in traced.log.variables):
+        gc.collect()
+        if any(variable() is not None for variable in traced.log.variables):
+            raise TraceError(
+                "a Variable, optimiser or random generator was made inside ad.jit and kept. Later calls skip the "
+                "function's Python, so make it before the first call."
+            )

@@ -1,0 +1,1 @@
+"""The NumPy backend, which starts with no wait for a compiler."""

@@ -1,0 +1,121 @@
+"""Rewrites that every graph gets on its way to a backend. Each looks at one node, so they cost almost nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tape.ir.graph import Builder, Graph, Node, needed
+from tape.ir.schema import CALL, ITEM, Schema, signature
+from tape.ir.types import Shape
+from tape.ops.arithmetic import ADD, STOP_GRADIENT
+from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, SCAN
+from tape.ops.indexing import SCATTER, SLICE_UPDATE
+from tape.ops.shapes import BROADCAST
+from tape.recorder.record import IDENTITY
+from tape.recorder.tracing import CONSTANT
+
+
+class Writer(Builder):
+    """A builder that makes nodes from schemas."""
+
+    __slots__ = ()
+
+    def op(self, schema: Schema, *operands: int, **attrs: Any) -> int:
+        return self.add((signature(schema, tuple(map(self.type, operands)), **attrs), *operands))
+
+    def shaped(self, schema: Schema, position: int, shape: Shape) -> int:
+        return position if self.type(position).shape == shape else self.op(schema, position, shape=shape)
+
+    def operand_of(self, schema: Schema, position: int) -> int | None:
+        """The first operand of the node at `position`, if that is this op and does not also fix a weak type."""
+        node = self.nodes[position]
+        return node[1] if node[0].schema is schema and not self.type(node[1]).weak else None
+
+
+class Simplifier(Writer):
+    """A builder that writes out calls, and drops what only mattered to tapes."""
+
+    __slots__ = ("scans", "urgent")
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        super().__init__(inputs)
+        self.urgent = False  # the graph holds a call that asked to be compiled
+        self.scans = False
+
+    def add(self, node: Node) -> Any:
+        rewrite = _REWRITES.get(node[0].schema)
+        if rewrite is not None and (result := rewrite(self, node)) is not None:
+            return result
+        end = len(self.nodes)  # `Builder.add`, written out: the call would add 15% to a graph seen once
+        position = end if node[0].effect else self.known.setdefault(node, end)
+        if position == end:
+            self.nodes.append(node)
+        return position
+
+    def graph(self, outputs: Sequence[int]) -> Graph:
+        graph = super().graph(outputs)
+        return _without_unused_stacks(graph) if self.scans else graph
+
+
+def simplified(graph: Graph) -> Graph:
+    simplifier = Simplifier(graph.nodes[: graph.arity])
+    return simplifier.graph(graph.emit(simplifier, range(graph.arity))).pruned()
+
+
+def _call(simplifier: Simplifier, node: Node) -> list[int]:
+    simplifier.urgent |= node[0].attrs["compile"]
+    return node[0].attrs["callee"].emit(simplifier, node[1:])
+
+
+def _item(simplifier: Simplifier, node: Node) -> int | None:
+    return None if type(node[1]) is int else node[1][node[0].attrs["index"]]
+
+
+def is_zeros(nodes: Sequence[Node], position: int) -> bool:
+    node = nodes[position]
+    if node[0].schema is BROADCAST:
+        node = nodes[node[1]]
+    return node[0].schema is CONSTANT and not any(node[0].attrs["data"])
+
+
+def _add(simplifier: Simplifier, node: Node) -> int | None:
+    """`total + (zeros with v added at i)` is `total with v added at i`, so n reads of `x[i]` cost O(n) backward."""
+    nodes = simplifier.nodes
+    for total, term in ((node[1], nodes[node[2]]), (node[2], nodes[node[1]])):
+        update = term[0]
+        if (update.schema is SLICE_UPDATE or update.schema is SCATTER) and update.attrs["add"]:
+            if nodes[total][0].type is update.inputs[0] is node[0].type and is_zeros(nodes, term[1]):
+                return simplifier.add((update, total, *term[2:]))
+    return None
+
+
+def _scan(simplifier: Simplifier, node: Node) -> None:
+    simplifier.scans = True
+
+
+_REWRITES: dict[Schema, Callable[[Simplifier, Node], Any]] = {
+    IDENTITY: lambda simplifier, node: node[1],
+    STOP_GRADIENT: lambda simplifier, node: node[1],
+    CHECKPOINT: lambda simplifier, node: node[1:],
+    CUSTOM_GRADIENT: lambda simplifier, node: node[1:],
+    CALL: _call,
+    ITEM: _item,
+    ADD: _add,
+    SCAN: _scan,
+}
+
+
+def _without_unused_stacks(graph: Graph) -> Graph:
+    """Stop loops from stacking what nothing reads, such as the history that only a gradient needs."""
+    nodes, used = list(graph.nodes), needed(graph.nodes, graph.outputs)
+    readers: dict[int, list[int]] = {position: [] for position in used if nodes[position][0].schema is SCAN}
+    for position in sorted(used):
+        if nodes[position][0].schema is ITEM and nodes[position][1] in readers:
+            readers[nodes[position][1]].append(position)
+    for position, items in readers.items():
+        loop = nodes[position][0]
+        kept = sorted({*range(loop.attrs["carries"]), *[nodes[item][0].attrs["index"] for item in items]})
+        leaner = signature(SCAN, loop.inputs, **loop.attrs | {"body": loop.attrs["body"].pruned(outputs=kept)})
+        nodes[position] = (leaner, *nodes[position][1:])
+        for item in items:
+            nodes[item] = (leaner.items[kept.index(nodes[item][0].attrs["index"])], position)  # type: ignore[index]
+    return Graph(nodes, graph.arity, graph.outputs)

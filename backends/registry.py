@@ -1,0 +1,165 @@
+"""How kernels are registered, and how one is bound to a signature.
+
+A kernel is written once, against `xp`: `numpy` or `jax.numpy`. It gets its operands in the dtypes that
+the schema names and returns the schema's dtype. Half-precision operands reach it as float32.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tape import ops as ops  # defines the schemas that kernels are registered under
+from tape.ir.schema import SCHEMAS, Schema, Signature
+from tape.ir.types import HALVES, float32
+
+Array = Any
+Bound = Callable[..., Any]
+Binder = Callable[[Any, Signature], Bound]
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+NUMPY, XLA = "numpy", "xla"
+
+
+@dataclass(eq=False)
+class Kernel:
+    """An op's implementation on one backend.
+
+    Attributes:
+        binder: `(xp, signature)` to a function of the operands.
+        passes: about how many NumPy calls over its operands it makes, for the planner's estimates.
+        halves: it takes float16 and bfloat16 as they are.
+        host: it is Python code, which an XLA program has to call back.
+        library: XLA is no faster on a large array, as when both call LAPACK.
+        range_check: it fails just when it would on the least or the greatest element of its one operand, on either
+            backend. A device can then report the failure later, from those two.
+    """
+
+    binder: Binder
+    passes: float = 1
+    halves: bool = False
+    host: bool = False
+    library: bool = False
+    range_check: bool = False
+
+
+def binder(*names: str | Schema, backend: str | None = None, **traits: Any) -> Callable[[F], F]:
+    """Register `(xp, signature) -> function`, for a kernel that can do some of its work ahead of time."""
+
+    def register(function: F) -> F:
+        for name in names:
+            kernels = (SCHEMAS[name] if isinstance(name, str) else name).kernels
+            if backend is None:  # a backend's own kernel wins, whichever was registered first
+                kernels.setdefault(NUMPY, Kernel(function, **traits))
+                kernels.setdefault(XLA, Kernel(function, **traits))
+            else:
+                kernels[backend] = Kernel(function, **traits)
+        return function
+
+    return register
+
+
+def kernel(*names: str | Schema, backend: str | None = None, **traits: Any) -> Callable[[F], F]:
+    """Register `(xp, *operands, **attrs) -> result`."""
+
+    def register(function: F) -> F:
+        def bind_attrs(xp: Any, signature: Signature) -> Bound:
+            return partial(function, xp, **{name: value for name, value in signature.attrs.items() if name != "line"})
+
+        binder(*names, backend=backend, **traits)(bind_attrs)
+        return function
+
+    return register
+
+
+def same_name(backend: str | None = None, **functions: str) -> None:
+    """Register ops that are one function of `xp`, as `Op="function"`."""
+    for name, function in functions.items():
+        binder(name, backend=backend)(partial(_attribute, function))
+
+
+def _attribute(function: str, xp: Any, signature: Signature) -> Bound:
+    return getattr(xp, function)
+
+
+def bind(signature: Signature, backend: str) -> Bound:
+    """The function that computes this signature's result from its inputs, casts included."""
+    schema = signature.schema
+    implementation = schema.kernels[backend]
+    function = implementation.binder(np if backend == NUMPY else jnp, signature)
+    as_given = implementation.halves or schema.kind == "movement"
+    dtypes = [float32 if dtype in HALVES and not as_given else dtype for dtype in signature.operands]
+    casts = [None if type_.dtype == dtype else dtype for type_, dtype in zip(signature.inputs, dtypes, strict=True)]
+    narrow = not as_given and any(type_.dtype in HALVES for type_ in signature.outputs)
+    if not narrow and all(cast is None for cast in casts):
+        return function
+
+    def casting(*operands: Array) -> Any:
+        result = function(*[x if cast is None else x.astype(cast) for x, cast in zip(operands, casts, strict=True)])
+        return conformed(result, signature) if narrow else result
+
+    return casting
+
+
+def conformed(result: Any, signature: Signature) -> Any:
+    """A result in the signature's dtypes."""
+    if signature.items is None:
+        return result if result.dtype == signature.type.dtype else result.astype(signature.type.dtype)
+    return tuple(x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(result, signature.type, strict=True))
+
+
+class _Lowering(threading.local):
+    ok: Any = None  # whether every check so far holds, in the XLA program being built; None if it has none
+    platform: str | None = None  # what that program is for; None if it is exported, or is part of one of JAX's
+    loops = 0  # how many loops the op being lowered is inside
+    fences = 0
+    fenced_loop = False
+
+
+lowering = _Lowering()
+
+
+@contextmanager
+def lowering_for(platform: str) -> Iterator[None]:
+    outer, lowering.platform = lowering.platform, platform
+    try:
+        yield
+    finally:
+        lowering.platform = outer
+
+
+def fence(arrays: T) -> T:
+    """The same arrays, which XLA will not fuse with what makes them."""
+    lowering.fences += 1
+    lowering.fenced_loop |= lowering.loops > 0
+    return lax.optimization_barrier(arrays)
+
+
+def by_platform(default: Bound, *, cpu: Bound | None = None, tpu: Bound | None = None) -> Bound:
+    """One of several formulations, by the platform being lowered for. They give equal types, and have no checks.
+
+    A tensor's device does not tell: host ops join a device's program, and an exported program is for several.
+    """
+    special = {platform: function for platform, function in (("cpu", cpu), ("tpu", tpu)) if function is not None}
+
+    def chosen(*operands: Array) -> Any:
+        if lowering.platform is None:
+            return lax.platform_dependent(*operands, default=default, **special)
+        return special.get(lowering.platform, default)(*operands)
+
+    return chosen if special else default
+
+
+def require(xp: Any, holds: Array, error: Callable[[], Exception]) -> None:
+    """Fail unless every element holds. XLA only lowers a flag; the planner then asks NumPy for the error."""
+    if xp is not np:
+        lowering.ok = xp.all(holds) if lowering.ok is None else lowering.ok & xp.all(holds)
+    elif not np.all(holds):
+        raise error()

@@ -1,0 +1,1 @@
+"""The XLA backend, for CPUs and accelerators."""

@@ -1,0 +1,96 @@
+"""Marking results to be differentiated by a function of the caller's, in place of the ops that made them."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from gradients.capture import Transcript
+from tape import ops
+from tape.errors import GradientError, TraceError
+from tape.ir.graph import Graph
+from tape.ir.types import OPAQUE
+from tape.ops.control import CUSTOM_GRADIENT
+from tape.recorder.log import thread
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import Trace, trace
+from tape.recorder.value import Value
+
+SPARE_ORDERS = 4  # that a traced rule serves, beyond those of the transforms around it
+
+Backward = Callable[..., Sequence[Tensor | None]]  # from the results' cotangents to one gradient per source
+
+
+def is_watched() -> bool:
+    """Whether what is recorded now may be differentiated."""
+    return thread.log.tracing or bool(thread.log.listeners)
+
+
+def followed_now() -> Callable[[Value], bool]:
+    """Whether the listeners that are open now follow a Value, for asking from inside another."""
+    log = thread.log
+    outside: Any = [*log.listeners, log.parent] if isinstance(log, Trace) else log.listeners
+    return lambda value: any(each.follows(value) for each in outside)
+
+
+class _Nesting(threading.local):
+    orders: int | None = None  # how many more rules may be traced inside the one being traced
+
+
+_nesting = _Nesting()
+
+
+@contextmanager
+def _deeper(name: str) -> Iterator[None]:
+    """Tracing a rule that calls its own function traces that rule again, for one more order. This ends the descent."""
+    outer = orders = _nesting.orders
+    if orders is None:
+        log, orders = thread.log, SPARE_ORDERS
+        while log is not None:
+            log, orders = log.parent, orders + len(log.listeners)
+    if not orders:
+        raise GradientError(
+            f"{name} has a gradient function that calls a custom_gradient, and was recorded for derivatives of lower "
+            "order than this one. For every order, make it an op with ad.define_op and ad.register_gradient."
+        )
+    try:
+        _nesting.orders = orders - 1
+        yield
+    finally:
+        _nesting.orders = outer
+
+
+def with_gradient(
+    name: str,
+    results: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    backward: Backward,
+    forward: Graph | None = None,
+    others: Sequence[Tensor] = (),
+    blind: bool = False,
+) -> Sequence[Tensor]:
+    """The results, marked to be differentiated by `backward`, and with respect to `others` through `forward`.
+
+    A `backward` that is `blind` may use values that no tape can see into, so it is good for first derivatives only.
+    """
+    log = thread.log
+    form: Graph | str | None = None
+    captured = [Tensor(Value(OPAQUE, backward))]
+    # A graph that is run again has other values than those that `backward` closes over, so it must be traced.
+    if log.tracing or (not blind and any(isinstance(listener, Transcript) for listener in log.listeners)):
+
+        def dense(*grads: Tensor) -> list[Tensor]:
+            return [ops.zeros_like(x) if g is None else g for x, g in zip(sources, backward(*grads), strict=True)]
+
+        try:
+            with _deeper(name):
+                traced = trace(dense, [x.type for x in results], f"the gradient function of {name}")
+            if traced.assigned:
+                raise TraceError(f"the gradient function of {name} updates a tensor, which it cannot do inside a trace")
+            form, captured = traced.graph, traced.captured
+        except (TraceError, GradientError) as error:
+            form, captured, blind = (str(error), [], True) if log.tracing else (None, captured, True)
+    backward.blind = blind  # type: ignore[attr-defined]
+    attrs = {"count": len(results), "sources": len(sources), "forward": forward, "backward": form, "name": name}
+    return apply(CUSTOM_GRADIENT, *results, *sources, *others, *captured, **attrs)

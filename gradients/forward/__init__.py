@@ -1,0 +1,1 @@
+"""Forward mode, derived from the reverse rules by transposition."""

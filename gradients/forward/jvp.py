@@ -1,0 +1,130 @@
+"""Forward mode: each op's tangent is the transpose of its rule, so nothing of the past is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+from weakref import ref
+
+from gradients.forward.transpose import Tangent, push_op, raise_any
+from gradients.reverse.activity import Piece, piece_of
+from gradients.reverse.tape import Function, holding
+from tape import ops
+from tape.cache import Cache, graph_cache, graph_weight
+from tape.errors import GradientError
+from tape.ir.graph import Builder, Graph
+from tape.ir.schema import input_node
+from tape.recorder.listeners import Span
+from tape.recorder.listening import Listening
+from tape.recorder.log import Log, thread
+from tape.recorder.record import identity
+from tape.recorder.replay import REPLAY, call, fresh
+from tape.recorder.tensor import Tensor
+from tape.recorder.value import Value
+
+_pushes: Cache[tuple[Graph, list[int]]] = graph_cache()
+
+
+class Forward(Listening):
+    """Keeps a tangent beside each Value that has one, for as long as the Value lives."""
+
+    max_span = 32  # tangents then come soon after their values, and both can be freed
+
+    def __init__(self) -> None:
+        self.tangents: dict[ref[Value], Tangent] = {}
+        self.masks: dict[ref[Value], Tensor] = {}
+        self.recent: list[ref[Value]] = []
+
+    def keep(self, value: Value, item: Tangent, is_mask: bool = False) -> None:
+        table = self.masks if is_mask else self.tangents
+        table[ref(value, table.pop)] = item
+        self.recent.append(ref(value))
+
+    def absorb(self, span: Span, values: list[Value], epoch: int) -> None:
+        # A tangent goes by its Value's position, and its mask by the complement of that.
+        given: dict[int, Tangent] = {}
+        for position in span.inputs:
+            reference = ref(values[position])
+            if reference in self.tangents:
+                given[position] = self.tangents[reference]
+                if reference in self.masks:
+                    given[~position] = self.masks[reference]
+        piece = piece_of(span, tuple(map(given.__contains__, span.inputs)))
+        if not piece.active:
+            return
+        saved = [Tensor(value) for value in piece.pick_saved(values)]
+        traced = None
+        if piece.pure and not self.log.interceptors and GradientError not in map(type, given.values()):
+            traced = _pushes.get((piece, *given)) or _trace_piece(piece, saved, given)
+        if traced is None:
+            found = _push(piece, REPLAY, saved, given, values)
+        else:
+            found = dict(zip(traced[1], call(traced[0], [*saved, *given.values()]), strict=True))
+        for key, item in found.items():
+            self.keep(values[max(key, ~key)], item, key < 0)
+
+    def before_flush(self, log: Log) -> None:
+        for reference in self.recent:
+            if log.is_sole_holder(reference):
+                self.tangents.pop(reference, None)
+                self.masks.pop(reference, None)
+        self.recent = []
+
+    def follows(self, value: Value) -> bool:
+        if value.data is None:  # a stand-in, from another thread
+            return any(getattr(reference(), "id", None) == value.id for reference in list(self.tangents))
+        return ref(value) in self.tangents
+
+
+def push_forward(
+    function: Function, arguments: Sequence[Tensor], tangents: Sequence[Tensor | None]
+) -> tuple[Sequence[Tensor], list[Tensor]]:
+    """A function's results and their tangents. A tangent of None means zero."""
+    present = [tangent is not None for tangent in tangents]
+    sources = fresh(list(compress(arguments, present)))
+    directions = [identity(tangent) for tangent in tangents if tangent is not None]
+    forward = Forward()
+    try:
+        with forward:
+            for x, tangent in zip(sources, directions, strict=True):
+                forward.keep(x._value, tangent)
+            results = holding(function, arguments, present)(*sources)
+        found = [forward.tangents.get(ref(x._value)) for x in results]
+    finally:
+        forward.tangents.clear()
+        forward.masks.clear()
+    raise_any(found)
+    return results, [ops.zeros_like(x) if t is None else identity(t) for x, t in zip(results, found, strict=True)]
+
+
+def _trace_piece(piece: Piece, saved: list[Tensor], given: dict[int, Tensor]) -> tuple[Graph, list[int]] | None:
+    builder = Builder([input_node(x.type) for x in (*saved, *given.values())])
+    found = _push(piece, builder, range(len(saved)), {key: index for index, key in enumerate(given, len(saved))})
+    if GradientError in map(type, found.values()):
+        return None
+    graph = builder.graph(list(found.values())).pruned()
+    return _pushes.put((piece, *given), (graph, list(found)), graph_weight(len(graph.nodes)))
+
+
+def _push(
+    piece: Piece, emitter: Any, saved: Sequence[Any], tangents: dict[int, Tangent], real: Any = None
+) -> dict[int, Tangent]:
+    """The tangents and masks of a piece's results. `real` has its Values, unless a graph is being built."""
+    outer = thread.differentiating
+    values, found = dict(zip(piece.saved, saved, strict=True)), {}
+    for (derivative, inputs, outputs), _ in piece.active:
+        given, masks = [tangents.get(p) for p in inputs], [tangents.get(~p) for p in inputs]
+        if all(tangent is None for tangent in given):
+            continue
+        try:
+            thread.differentiating = outer if real is None else (derivative.signature, real[outputs[0]].id)
+            results = push_op(derivative, emitter, [values.get(p) for p in (*inputs, *outputs)], given, masks)
+        except GradientError as error:
+            results = [GradientError(*error.args) if t.inexact else None for t in derivative.signature.outputs]
+        finally:
+            thread.differentiating = outer
+        for key, item in zip((*outputs, ~outputs[0]), results, strict=False):
+            if item is not None:
+                tangents[key] = found[key] = item
+    return found

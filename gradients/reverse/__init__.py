@@ -1,0 +1,1 @@
+"""Reverse mode: tapes, activity analysis and the backward pass."""

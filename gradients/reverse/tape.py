@@ -1,0 +1,172 @@
+"""The tape: it listens to the log, keeps what the rules will read, and gives gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any
+
+from gradients.flags import spread
+from gradients.reverse.activity import piece_of
+from gradients.reverse.backward_pass import Backward, Link
+from tape import ops
+from tape.cache import Cache, graph_cache, graph_weight
+from tape.errors import GradientError
+from tape.ir.types import Type
+from tape.recorder.listeners import Span
+from tape.recorder.listening import Listening
+from tape.recorder.log import thread
+from tape.recorder.record import identity
+from tape.recorder.replay import REPLAY, call_as_one, fresh, unobserved
+from tape.recorder.tensor import Tensor
+from tape.recorder.value import EPOCH_SIZE, Value
+
+Function = Callable[..., Sequence[Tensor]]
+
+_backwards: Cache[Backward] = graph_cache()
+_NONES = repeat(None)
+
+
+class Tape(Listening):
+    """Reverse mode over flat lists of Tensors.
+
+    It holds only the Values that a rule reads, so the rest stay temporaries. In the sweep a source has a negative
+    name, and a result is named by its position plus an offset for its epoch.
+    """
+
+    def __init__(self, sources: Sequence[Tensor] = ()) -> None:
+        self.links: list[Link] = []
+        self.saved: list[Value] = []
+        self.epochs: dict[int, tuple[int, Collection[int]]] = {}  # an offset, and the positions that are followed
+        self.names: dict[int, int] = {}  # of the sources, by their Values' ids
+        for x in sources:
+            if (value := x._value).type.inexact:
+                self.names[value.epoch + value.position] = -1 - len(self.names)
+
+    def name_of(self, value: Value) -> int | None:
+        """None if the tape does not follow it."""
+        found = self.epochs.get(value.epoch)
+        if found is not None and value.position in found[1]:
+            return found[0] + value.position
+        return self.names.get(value.epoch + value.position)
+
+    def source_name(self, x: Tensor) -> int | None:
+        """As a source, a tensor means its Value when the tape began to follow it."""
+        return self.names.get(x._origin or x._value.epoch + x._value.position)
+
+    def follows(self, value: Value) -> bool:
+        return self.name_of(value) is not None
+
+    def is_source(self, value: Value) -> bool:
+        return value.id in self.names
+
+    def absorb(self, span: Span, values: list[Value], epoch: int) -> None:
+        wiring = tuple(map(self.name_of, span.pick_inputs(values)))
+        piece = piece_of(span, tuple(map(is_not, wiring, _NONES)))
+        if not piece.active:
+            return
+        found = self.epochs.get(epoch)
+        if found is None:
+            found = self.epochs[epoch] = len(self.epochs) * EPOCH_SIZE, piece.followed
+        elif type(found[1]) is set:
+            found[1].update(piece.followed)
+        else:  # that one is the first piece's own
+            self.epochs[epoch] = found[0], {*found[1], *piece.followed}
+        self.saved += piece.pick_saved(values)
+        self.links.append((piece, wiring, found[0]))
+
+    def release(self) -> None:
+        if self.recording:
+            self.close()
+        self.links, self.saved, self.epochs, self.names = [], [], {}, {}
+
+    def gradient(
+        self,
+        targets: Sequence[Tensor],
+        sources: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None] | None = None,
+        release: bool = True,
+    ) -> Sequence[Tensor]:
+        """Record the backward pass. A cotangent of None means ones, and an unfollowed source gets zeros."""
+        named = []
+        for x in sources:
+            named.append((self.source_name(x), x._value.type))
+        return self._gradient(targets, named, cotangents, release, self.links, self.saved)
+
+    def _gradient(
+        self,
+        targets: Sequence[Tensor],
+        sources: list[tuple[int | None, Type]],
+        cotangents: Sequence[Tensor | None] | None,
+        release: bool,
+        links: Sequence[Link],
+        saved: list[Value],
+    ) -> Sequence[Tensor]:
+        if self.damaged:
+            raise GradientError("the tape was interrupted while it was recording. Record the computation again.")
+        seeded, given = [], []
+        for target, cotangent in zip(targets, cotangents or _NONES):  # noqa: B905
+            name, type_ = self.name_of(target._value), target._value.type
+            if name is not None:
+                seeded.append((name, type_, cotangent is not None))
+                if cotangent is not None:
+                    if thread.log.tracing:  # a trace must see which of the user's handles is read
+                        cotangent = identity(cotangent)
+                    given.append(ops.move(ops.cast(cotangent, type_.dtype), type_.device)._value)
+        request = (tuple(links), tuple(seeded), tuple(sources))
+        backward = _backwards.get(request)
+        if backward is None:
+            backward = Backward(request)
+            if backward.call is not None:
+                _backwards.put(request, backward, graph_weight(sum(len(link[0].active) for link in links)))
+        arguments, epochs = saved + given, self.epochs
+        if release:
+            self.release()
+        if backward.pure and unobserved():
+            return call_as_one(backward.call or backward.signature(), arguments)
+        tensors, log = list(map(Tensor, arguments)), thread.log
+        if not log.interceptors:
+            # A rule may return a tensor of the user's, so each result gets a Value of its own.
+            return [identity(x) for x in backward.emit(REPLAY, tensors)]
+        gradients = [identity(x) for x in backward.announce(tensors, list(epochs))]
+        if not log.listeners:
+            log.report([*targets, *gradients])
+        return gradients
+
+
+def record_on_tape(function: Function, arguments: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tape, list[Tensor]]:
+    """Run a function under a new tape: its results, the tape, and the sources that stand for the arguments.
+
+    Each argument gets a fresh identity, so a function that also closes over it is not confused with it.
+    """
+    sources = fresh(arguments)
+    with Tape(sources) as tape:
+        return function(*sources), tape, sources
+
+
+def holding(function: Function, arguments: Sequence[Tensor], varying: Sequence[bool]) -> Function:
+    """A function of the flagged arguments alone."""
+    return lambda *given: function(*spread(given, varying, arguments))
+
+
+def pull_back(
+    function: Function,
+    arguments: Sequence[Tensor],
+    needs: Sequence[bool],
+    cotangents: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """The gradient for each needed argument, and None for the rest. A cotangent of None means zero."""
+    results, tape, sources = record_on_tape(holding(function, arguments, needs), list(compress(arguments, needs)))
+    arrived = [cotangent is not None for cotangent in cotangents]
+    return spread(tape.gradient(list(compress(results, arrived)), sources, list(compress(cotangents, arrived))), needs)
+
+
+def pulled(function: Function, needs: Sequence[bool], arrived: Sequence[bool]) -> Function:
+    """From the inputs and then the cotangents that arrived, to the gradients that are needed."""
+
+    def backward(*given: Tensor) -> list[Any]:
+        gradients = pull_back(function, given[: len(needs)], needs, spread(given[len(needs) :], arrived))
+        return list(compress(gradients, needs))
+
+    return backward

@@ -1,0 +1,1 @@
+"""The intermediate representation: types, op schemas and graphs, as plain data."""

@@ -1,0 +1,230 @@
+"""Recording an op: look up its signature, and append a node to the thread's log. This is the hot path."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tape.errors import hide_our_frames
+from tape.ir.graph import Node
+from tape.ir.schema import NUMBER, Schema, Signature, signature
+from tape.ir.types import PYTHON_SCALARS, Type, type_of
+from tape.recorder.log import SIGNATURES, Interceptor, Log, thread
+from tape.recorder.tensor import Tensor, from_numpy
+from tape.recorder.value import Value
+
+MAX_SIGNATURES = 20_000
+
+_new = object.__new__
+
+# Turns what is neither a Tensor nor a Python number into a Tensor. `tape.ops.creation` widens it to
+# nested lists that hold Tensors, which takes ops to build.
+convert: Callable[[Any], Tensor] = from_numpy
+
+
+def as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else convert(x)
+
+
+def append(log: Log, node: Node) -> Tensor:
+    # `Value(...)` and `Tensor(...)`, written out: the two calls would add 40% to an op.
+    value = _new(Value)
+    value.type = node[0].type
+    value.data = log
+    value.epoch = log.epoch
+    value.position = position = len(log.nodes)
+    value.owner = None
+    log.values += (value,)
+    log.nodes += (node,)
+    tensor = _new(Tensor)
+    tensor._value = value
+    tensor._origin = 0
+    tensor._storage = None
+    if position > log.limit:
+        log.at_limit(node[0])
+    return tensor
+
+
+def append_several(log: Log, node: Node) -> tuple[Tensor, ...]:
+    epoch = log.epoch
+    position = first = len(log.nodes)
+    values, nodes, results = [], [node], []
+    for op in (node[0], *node[0].items):
+        values.append(value := _new(Value))
+        value.type, value.data, value.owner = op.type, log, None
+        value.epoch, value.position = epoch, position
+        if position > first:
+            nodes.append((op, first))
+            results.append(tensor := _new(Tensor))
+            tensor._value, tensor._origin, tensor._storage = value, 0, None
+        position += 1
+    log.values += values
+    log.nodes += nodes
+    if position > log.limit:
+        log.at_limit(node[0])
+    return tuple(results)
+
+
+def position_of(log: Log, x: Tensor) -> int:
+    """Where a tensor is in the log. The hot paths below write this line out."""
+    value = x._value
+    return value.position if value.epoch is log.epoch else log.enter(value, x)
+
+
+def apply(schema: Schema, /, *operands: Any, **attrs: Any) -> Any:
+    """Record an op on Tensors, arrays or Python numbers. Attrs must be hashable."""
+    log = thread.log
+    parts: list[Any] = [(schema, *attrs.items()) if attrs else schema]
+    for x in operands:
+        parts.append(x._value.type if isinstance(x, Tensor) else type(x))
+    key = tuple(parts)
+    found = log.signatures.get(key)
+    if found is None:
+        if not all(isinstance(x, Tensor) or type(x) in PYTHON_SCALARS for x in operands):
+            return apply(schema, *[x if type(x) in PYTHON_SCALARS else as_tensor(x) for x in operands], **attrs)
+        found = SIGNATURES.get(key) or _learn(key, schema, operands, attrs)
+        if log.interceptors:
+            pairs = zip(operands, found[1:], strict=True)
+            return record(found[0], [scalar(x, how[0][0].type) if how else x for x, how in pairs])
+    node = [found[0]]
+    for x in operands:
+        how = found[len(node)]
+        if how is not None:
+            node.append(log.enter_number(x, how))
+        else:
+            a = x._value
+            node.append(a.position if a.epoch is log.epoch else log.enter(a, x))
+    return append(log, tuple(node)) if found[0].items is None else append_several(log, tuple(node))
+
+
+def _learn(key: tuple, schema: Schema, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple:
+    """The signature of a call, then for each Python number its node and its converter."""
+    types = [x.type if isinstance(x, Tensor) else type_of((), PYTHON_SCALARS[type(x)], weak=True) for x in operands]
+    dtypes = schema.operands(*types) if schema.operands else [type_.dtype for type_ in types]
+    stays_weak = any(isinstance(x, Tensor) for x in operands) and all(type_.weak for type_ in types)
+    numbers: list[Any] = [None] * len(types)
+    for index, x in enumerate(operands):
+        if not isinstance(x, Tensor):
+            types[index] = type_of((), dtypes[index], weak=stays_weak)
+            number = signature(NUMBER, (), type=types[index], beside_array=any(type_.ndim for type_ in types))
+            numbers[index] = (number,), converter(dtypes[index])
+    return store(key, (signature(schema, tuple(types), **attrs), *numbers))
+
+
+def store(key: tuple, found: tuple) -> tuple:
+    if len(SIGNATURES) > MAX_SIGNATURES:
+        SIGNATURES.clear()
+    SIGNATURES[key] = found
+    return found
+
+
+@functools.cache
+def converter(dtype: np.dtype) -> Callable[[Any], Any]:
+    """Makes a Python number fit for this dtype, or raises now what NumPy would raise later."""
+    if dtype.kind not in "iu":
+        return {"b": bool, "c": complex}.get(dtype.kind, float)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+
+    def checked(number: Any) -> int:
+        if not low <= number <= high:
+            raise OverflowError(f"Python integer {number} is out of bounds for {dtype}")
+        return int(number)
+
+    return checked
+
+
+def scalar(number: Any, type_: Type) -> Tensor:
+    """A Python number as an input, which may change without causing a compilation."""
+    return Tensor(Value(type_, converter(type_.dtype)(number)))
+
+
+def unary(schema: Schema, **attrs: Any) -> Callable[[Any], Tensor]:
+    """`apply` for an op of one input and fixed attrs, at under half the cost."""
+    op = (schema, *attrs.items()) if attrs else schema
+
+    def function(x: Any, /) -> Tensor:
+        try:
+            if isinstance(x, Tensor):
+                log, a = thread.log, x._value
+                found = log.signatures.get((op, a.type))
+                if found is not None:
+                    return append(log, (found[0], a.position if a.epoch is log.epoch else log.enter(a, x)))
+            return apply(schema, x, **attrs)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    return function
+
+
+def binary(
+    schema: Schema, reflected: bool = False, otherwise: Callable[[Any, Any], Any] | None = None, **attrs: Any
+) -> Callable[[Any, Any], Tensor]:
+    """`apply` for an op of two inputs and fixed attrs, at under half the cost. `otherwise` replaces the slow path."""
+    op = (schema, *attrs.items()) if attrs else schema
+    otherwise = otherwise or functools.partial(apply, schema, **attrs)
+
+    def function(x: Any, y: Any, /) -> Tensor:
+        try:
+            if reflected:
+                x, y = y, x
+            log = thread.log
+            if isinstance(x, Tensor):
+                a = x._value
+                if isinstance(y, Tensor):
+                    b = y._value
+                    found = log.signatures.get((op, a.type, b.type))
+                    if found is not None:
+                        i = a.position if a.epoch is log.epoch else log.enter(a, x)
+                        return append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
+                elif (found := log.signatures.get((op, a.type, type(y)))) is not None:
+                    i = a.position if a.epoch is log.epoch else log.enter(a, x)
+                    return append(log, (found[0], i, log.enter_number(y, found[2])))
+                elif type(y) is np.ndarray:
+                    return function(convert(y), x) if reflected else function(x, convert(y))
+            elif isinstance(y, Tensor):
+                b = y._value
+                found = log.signatures.get((op, type(x), b.type))
+                if found is not None:
+                    i = log.enter_number(x, found[1])
+                    return append(log, (found[0], i, b.position if b.epoch is log.epoch else log.enter(b, y)))
+            return otherwise(x, y)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    return function
+
+
+def record(signature_: Signature, inputs: Sequence[Tensor]) -> Any:
+    """Record an op whose signature is known."""
+    log = thread.log
+    interceptors = log.interceptors
+    if interceptors:
+        log.intercept(interceptors[:-1])
+        try:
+            return interceptors[-1](signature_, inputs, record)
+        finally:
+            log.intercept(interceptors)
+    node = (signature_, *[position_of(log, x) for x in inputs])
+    return append(log, node) if signature_.items is None else append_several(log, node)
+
+
+@contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Route each op recorded in the block through `interceptor(signature, inputs, record)`."""
+    log = thread.log
+    outer = log.interceptors
+    log.intercept((*outer, interceptor))
+    try:
+        yield
+    finally:
+        log.intercept(outer)
+
+
+IDENTITY = Schema("Identity", lambda x: x, kind="elementwise", arity=1, linear=True)
+identity = unary(IDENTITY)

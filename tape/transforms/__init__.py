@@ -1,0 +1,1 @@
+"""Graph transforms that need no gradient rules: batching and loop-invariant hoisting."""
