@@ -112,7 +112,7 @@ class Derivative:
         needs = [bool(level) and type_.inexact for level, type_ in zip(wanted, signature.inputs, strict=True)]
         op = Op(signature, values[:count], values[count:], needs, [c is not None for c in cotangents])
         grads = [c[0] if c else ops.filled(0, type_) for c, type_ in zip(cotangents, signature.outputs, strict=True)]
-        if op.can_fail and not is_built_in(self.rule):
+        if self.signature.can_fail and not is_built_in(self.rule):
             op.attrs = {name: value for name, value in op.attrs.items() if name != "line"}
         mask = cotangents[0][1] if len(cotangents) == 1 and cotangents[0] else None
         if signature.schema is CHECKPOINT:  # its rule sends the mask back through the ops that it runs again
