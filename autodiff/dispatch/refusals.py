@@ -11,6 +11,11 @@ from tape.recorder.log import thread
 from tape.recorder.tensor import Tensor
 
 INTO_NDARRAY = "a NumPy array cannot hold one. Write `a = a + t` in place of `a += t`, or make `a` with ad.zeros."
+_PLAIN = frozenset({float, int, bool, complex, str, type(None), np.float64})
+
+
+class HoldsTensors:
+    """The base of our objects that stand for one of SciPy's, such as a spline, and keep Tensors in attributes."""
 
 
 def _may_hold_tensors(value: Any) -> bool:
@@ -24,8 +29,22 @@ def _leaves(value: Any) -> Iterator[Any]:
     if _may_hold_tensors(value):
         for item in value:
             yield from _leaves(item)
+    elif isinstance(value, HoldsTensors):
+        yield from _leaves(list(vars(value).values()))
     else:
         yield value
+
+
+def holds_tensors(*arguments: Any) -> bool:
+    """Whether there is a Tensor among nested arguments."""
+    for x in arguments:
+        if isinstance(x, Tensor | HoldsTensors):
+            return True
+        if type(x) not in _PLAIN and _may_hold_tensors(x):
+            items = x.values() if isinstance(x, dict) else x
+            if not _PLAIN.issuperset(map(type, items)) and holds_tensors(*items):
+                return True
+    return False
 
 
 def followed(*arguments: Any) -> bool:
