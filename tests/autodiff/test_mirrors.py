@@ -12,12 +12,11 @@ from autodiff.dispatch.mirrors import stands_for
 
 def test_a_submodule_that_we_lack_is_the_librarys_own():
     import autodiff.scipy.constants
-    from autodiff.scipy import cluster
     from autodiff.scipy.cluster.vq import kmeans
     from autodiff.scipy.constants import c
 
     assert autodiff.scipy.constants is scipy.constants and c == scipy.constants.c
-    assert cluster is scipy.cluster and kmeans is scipy.cluster.vq.kmeans
+    assert autodiff.scipy.cluster is scipy.cluster and kmeans is scipy.cluster.vq.kmeans
     assert scipy.cluster.vq.__name__ == scipy.cluster.vq.__spec__.name == "scipy.cluster.vq"
     assert autodiff.scipy.__version__ == scipy.__version__
     with pytest.raises(ModuleNotFoundError):
