@@ -36,7 +36,7 @@ def address(x):
     return (data.array if type(data) is unchecked.Unchecked else data).unsafe_buffer_pointer()
 
 
-def cut():
+def flush():
     (ad.asarray(0.0) + 1).item()
 
 
@@ -95,7 +95,7 @@ def test_the_count_of_steps_never_goes_through_the_device():
 def test_the_checks_behind_an_array_stay_few():
     training = Training()
     training.steps(100)
-    cut()
+    flush()
     assert 0 < len(training.w._value.data.checks) <= unchecked.MAX_UNREAD
 
 
@@ -119,7 +119,7 @@ def test_each_result_answers_only_for_its_own_checks_and_those_of_its_inputs():
     x, good, low, high = there([1.0, 2.0]), there([1, 0]), there([-3, 0]), there(np.array([2**63 + 1], "uint64"))
     line = next_line()
     a, b, c, d = x[good], x[low], x[high], x + 1
-    cut()
+    flush()
     e, f, g = a * d, a + b, x[good] + d
     assert (a.tolist(), d.tolist(), e.tolist(), g.tolist()) == ([2, 1], [2, 3], [4, 3], [4, 4])
     for spoiled, index in [(b, -3), (f, -3), (c, 2**63 + 1)]:
@@ -139,7 +139,7 @@ def test_a_condition_on_values_is_reported_late_too():
 
 def test_made_up_values_reach_no_print_no_loop_and_no_other_backend(capsys):
     bad = there([0.0, 2.0])[there(2)]
-    cut()
+    flush()
     assert type(bad._value.data) is unchecked.Unchecked
     ad.jit(lambda x: ad.debug_print("{}", x))(bad)
     endless = ad.jit(lambda x: ad.while_loop(lambda x: x < 1, lambda x: x * 2, x))(bad)
@@ -160,8 +160,10 @@ def test_a_check_that_numpy_must_settle_keeps_the_inputs():
         bad.numpy()
 
 
-def test_a_training_loop_keeps_its_arrays_where_they_are():
+@pytest.mark.parametrize("view", [lambda w: None, lambda w: w.T, lambda w: w[0]], ids=["no view", "transposed", "row"])
+def test_a_training_loop_keeps_its_arrays_where_they_are(view):
     training = Training()
+    _kept = view(training.w)
     state, seen = [training.w, *training.optimiser.slots[0]], []
     training.steps(3)
     for _ in range(4):
@@ -187,9 +189,46 @@ def test_an_update_leaves_whatever_shares_the_old_array_whole(name, late_check):
     w, index = ad.Variable(START, device=DEVICE), there(0) if late_check else 0
     for step in range(3):
         held = HOLDERS[name](w.block_until_ready())
-        cut()
+        flush()
         w.assign_add(there([1.0])[index]).block_until_ready()
         np.testing.assert_allclose(held, START + step, rtol=1e-12)
+
+
+VIEWS = {
+    "transposed": lambda w: w.T,
+    "rows": lambda w: w[1:],
+    "whole": lambda w: w[...],
+    "flat": lambda w: w.reshape(-1),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_view_follows_updates_in_place_and_keeps_what_assign_replaces(name, computed):
+    w, expected = ad.Variable(START, device=DEVICE).block_until_ready(), START.copy()
+    for _ in range(2):
+        view, expected_view = VIEWS[name](w), VIEWS[name](expected)
+        if computed:
+            view.block_until_ready()
+        view *= 2
+        expected_view *= 2
+        w.block_until_ready().assign_add(1).block_until_ready()  # the view is now stale, and is not read
+        expected += 1
+        w.assign(w - 3).block_until_ready().assign_add(1).block_until_ready()
+        expected = expected - 3 + 1
+        np.testing.assert_array_equal(view, expected_view)
+        np.testing.assert_array_equal(w, expected)
+
+
+def test_an_update_leaves_the_old_values_that_a_tape_or_a_pullback_will_read():
+    w = ad.Variable(START, device=DEVICE).block_until_ready()
+    with ad.GradientTape() as tape:
+        loss = ad.sum(ad.sin(w.T))
+    w.assign_add(1).block_until_ready()
+    _, pullback = ad.vjp(lambda x: ad.sum(ad.sin(x)), w)
+    w.assign_add(1).block_until_ready()
+    np.testing.assert_allclose(tape.gradient(loss, w), np.cos(START), atol=1e-12)
+    np.testing.assert_allclose(pullback(1.0)[0], np.cos(START + 1), atol=1e-12)
 
 
 def test_an_array_that_came_from_the_host_or_a_group_leaves_its_source_whole():
