@@ -7,13 +7,13 @@ import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
 from backends.cancellation import checked, scopes
 from backends.registry import NUMPY, Bound, bind
+from tape.cpython import memory_holders
 from tape.errors import Failure
 from tape.ir.graph import Graph
 from tape.ir.schema import INPUT, ITEM, Signature
@@ -195,18 +195,6 @@ class Plan:
         return results
 
 
-def _holders(operands: list[Any], index: int) -> int:
-    """How many references, besides the one in `operands`, can reach an array's memory. Unknown counts as many."""
-    if type(operands[index]) is not np.ndarray or not operands[index].flags.writeable:
-        return 1 << 30
-    if operands[index].base is not None:
-        if type(operands[index].base) is not np.ndarray or operands[index].base.base is not None:
-            return 1 << 30
-        if getrefcount(operands[index].base) > 2:
-            return 1 << 30
-    return getrefcount(operands[index]) - 2
-
-
 def _general_step(kernel: Any, signature: Signature, operands: Sequence[int], dying: Collection[int]) -> Bound:
     if type(kernel) is Write:
         return partial(_write, kernel, operands, dying)
@@ -219,7 +207,7 @@ def _general_step(kernel: Any, signature: Signature, operands: Sequence[int], dy
         for position in dying:
             slots[position] = None
         for index in reusable:
-            if not _holders(arguments, index):
+            if not memory_holders(arguments, index):
                 return kernel(*arguments, out=arguments[index])
         return kernel(*arguments)
 
@@ -230,7 +218,7 @@ def _write(kernel: Write, operands: Sequence[int], dying: Collection[int], slots
     arguments = list(map(slots.__getitem__, operands))
     for position in dying:
         slots[position] = None
-    holders, place = _holders(arguments, 0), kernel.locate(*arguments[2:])
+    holders, place = memory_holders(arguments, 0), kernel.locate(*arguments[2:])
     x = arguments[0]
     if holders == 2 and id(x) in slots[-2]:
         slots[-1].append(partial(x.__setitem__, place, x[place].copy()))

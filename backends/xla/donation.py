@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from sys import getrefcount
 from typing import Any
 
 from backends.passes.stages import Stage
 from backends.unchecked import Unchecked
+from tape.cpython import attribute_holders, item_holders
 from tape.ir.graph import Graph
 from tape.ir.schema import INPUT
 from tape.ir.types import HOST
@@ -59,6 +59,6 @@ def _donating(stage: Stage, heirs: dict[int, int]) -> Stage:
 
 def is_shared(data: list[Any], position: int) -> bool:
     """Whether anything holds an input's array besides its Value and the log's list of data, as a tensor's copy does."""
-    if getrefcount(data[position]) > 3:
+    if item_holders(data, position) > 1:
         return True
-    return type(data[position]) is Unchecked and getrefcount(data[position].array) > 2
+    return type(data[position]) is Unchecked and attribute_holders(data[position], "array") > 0
