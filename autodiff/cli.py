@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from autodiff import __version__
-from autodiff.graphs import Graph, attrs, export, load, numbers, reader, storage
+from autodiff.graphs import Graph, export, load, numbers, reader, storage
 from autodiff.graphs.fields import expect, located, members
 from autodiff.graphs.listing import Value
 from gradients.registry import RULES, list_ops, op_schema
 from tape.errors import GradientError, TraceError
+from tape.ir.attrs import REQUIRED, Derived
 
 STREAM = "-"
 
@@ -76,16 +77,16 @@ def _export(options: argparse.Namespace) -> str | bytes:
 
 
 def _described(default: Any) -> dict[str, Any]:
-    if default is attrs.REQUIRED:
+    if default is REQUIRED:
         return {"required": True}
-    return {"derived": default.text} if isinstance(default, attrs.Derived) else {"default": default}
+    return {"derived": default.text} if isinstance(default, Derived) else {"default": default}
 
 
 def _ops(options: argparse.Namespace) -> str:
     rows: list[dict[str, Any]] = []
-    for schema in map(op_schema, options.names or [name for name in list_ops() if name not in reader.LOCAL_OPS]):
-        defaults = {} if schema.user_defined else attrs.declared(schema)
-        described = {name: _described(default) for name, default in defaults.items()}
+    for schema in map(op_schema, options.names or [name for name in list_ops() if op_schema(name).portable]):
+        attrs = {} if schema.user_defined else schema.file_attrs
+        described = {name: _described(attr.default) for name, attr in attrs.items()}
         rows.append({"op": schema.name, "inputs": schema.arity, "attrs": described, "gradient": schema.name in RULES})
     if options.json:
         return json.dumps(rows, indent=1) + "\n"

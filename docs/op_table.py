@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import autodiff as ad
-from autodiff.graphs.attrs import declared
 from gradients.registry import RULES
 from tape.ir.schema import Schema
 
@@ -24,7 +23,7 @@ SECTIONS = {"elementwise": "Elementwise", "reduction": "Reductions", "movement":
 
 
 def row(schema: Schema) -> str:
-    attrs = ", ".join(f"`{name}`" for name in declared(schema))
+    attrs = ", ".join(f"`{name}`" for name in schema.file_attrs)
     inputs = "varies" if schema.arity is None else schema.arity
     if schema.name in RULES:
         module = RULES[schema.name].__module__

@@ -45,7 +45,7 @@ class _Route:
         module, name = function.__module__, function.__name__
         self.name = f"{module}.{name}"
         namespaces = {
-            "numpy": (autodiff.arrays, autodiff.contraction, autodiff.special),
+            "numpy": (autodiff.arrays, autodiff.arrays.contraction, autodiff.special),
             "numpy.lib.stride_tricks": (autodiff.arrays,),
             "numpy.linalg": (autodiff.linalg,),
             "numpy.fft": (autodiff.fft,),

@@ -52,6 +52,7 @@ class _Definition:
             arity=self.arity,
             operands=kernel.operands,
             linear=linear,
+            can_fail=True,
             user_defined=True,
         )
         self._freeze()

@@ -1,4 +1,4 @@
-"""Ops' attrs in JSON. What a built-in attr may hold goes by its name, and anything else is tagged with its kind."""
+"""Ops' attrs in JSON. A declared attr is written plainly, and any other is tagged with its kind."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,20 +7,22 @@ from typing import Any, Protocol
 import numpy as np
 
 from autodiff.graphs import numbers
-from autodiff.graphs.attrs import REQUIRED, declared, internal, public
+from autodiff.graphs.attrs import internal, public
 from autodiff.graphs.fields import GraphFormatError, dtype_named, expect, members, shown
+from tape.ir.attrs import REQUIRED, Attr
 from tape.ir.graph import Graph
 from tape.ir.schema import Schema, Signature
 from tape.ir.symbolic_sizes import Size
-from tape.ir.types import Type, type_of
+from tape.ir.types import Type
 from tape.ops.indexing import INDEX
+from tape.recorder.tracing import CONSTANT
 
-MAX_ORDER = 64  # of a derivative or a power: kernels take that many steps
+_UNDECLARED = Attr("any")
 
 
 def to_json(signature: Signature, graph: Callable[[Graph], Any]) -> dict[str, Any]:
     attrs = public(signature)
-    if signature.schema.name == "Const":
+    if signature.schema is CONSTANT:
         value = numbers.encoded(np.asarray(attrs.pop("value")))
         return attrs | {"dtype": attrs["dtype"].name} | value
 
@@ -44,7 +46,7 @@ def to_json(signature: Signature, graph: Callable[[Graph], Any]) -> dict[str, An
             "and tuples of them can be saved."
         )
 
-    return {name: plain(value, signature.schema.user_defined or name not in _KINDS) for name, value in attrs.items()}
+    return {name: plain(x, signature.schema.attrs.get(name, _UNDECLARED).holds == "any") for name, x in attrs.items()}
 
 
 class Reader(Protocol):
@@ -52,41 +54,17 @@ class Reader(Protocol):
     def body(self, value: Any) -> Graph: ...
 
 
-Decoder = Callable[[Any, Reader, Sequence[Type]], Any]
-
-
-def _plain(kind: type) -> Decoder:
-    return lambda value, *context: expect(value, kind, "it")
-
-
-def _integer(low: int, high: float = math.inf) -> Decoder:
-    def decode(value: Any, *context: Any) -> int:
-        if not low <= expect(value, int, "it") <= high:
-            raise GraphFormatError(f"it must be from {low} to {high}, not {value}")
-        return int(value)
-
-    return decode
-
-
-def _each(decode: Decoder) -> Decoder:
-    return lambda value, *context: tuple(decode(item, *context) for item in expect(value, list, "it"))
-
-
-def _size(value: Any, reader: Reader, inputs: Sequence[Type]) -> Any:
-    return reader.size(value)
-
-
-def _axis(value: Any, reader: Reader, inputs: Sequence[Type]) -> int:
+def _axis(value: Any, inputs: Sequence[Type]) -> int:
     axis = expect(value, int, "an axis")
     if not inputs or not -inputs[0].ndim <= axis < inputs[0].ndim:
         raise GraphFormatError(f"{inputs[0] if inputs else 'its input'} has no axis {axis}")
     return axis % inputs[0].ndim
 
 
-def _pair(value: Any, *context: Any) -> tuple[Any, ...]:
+def _pair(value: Any, reader: Reader) -> tuple[Any, ...]:
     if len(expect(value, list, "each entry")) != 2:
         raise GraphFormatError(f"each entry must be [before, after], not {shown(value)}")
-    return _each(_size)(value, *context)
+    return tuple(map(reader.size, value))
 
 
 def _key(value: Any, reader: Reader, inputs: Sequence[Type]) -> tuple[Any, ...]:
@@ -121,66 +99,52 @@ def _anything(value: Any, reader: Reader, inputs: Sequence[Type], depth: int = 0
     return dtype if len(member) == 1 else numbers.decoded(member, dtype, ())[()]
 
 
-def _one_of(*options: str) -> Decoder:
-    def decode(value: Any, *context: Any) -> str:
-        if value not in options:
-            raise GraphFormatError(f"it must be one of {', '.join(options)}, not {shown(value)}")
-        return value
-
-    return decode
-
-
-def _stride(value: Any, *context: Any) -> Any:
-    return (_each(_integer(1)) if type(value) is list else _integer(1))(value, *context)
-
-
-def _body(value: Any, reader: Reader, inputs: Sequence[Type]) -> Graph:
-    return reader.body(value)
-
-
-def _power(value: Any, *context: Any) -> float:
-    if type(value) not in (int, float) or not 0 < abs(value) < math.inf:
-        raise GraphFormatError(f"it must be a finite number other than zero, not {shown(value)}")
-    return float(value)
-
-
-_KINDS: dict[str, Decoder] = {
-    **dict.fromkeys(["add", "adjoint", "check", "lower", "reverse", "unit_diagonal", "wrap"], _plain(bool)),
-    **dict.fromkeys(["complete", "inverse", "lenient", "vectors"], _plain(bool)),
-    **dict.fromkeys(["message", "name", "problem", "side", "what"], _plain(str)),
-    **dict.fromkeys(["carries", "count", "sliced", "sources"], _integer(0)),
-    **dict.fromkeys(["groups", "length", "size"], _size),
-    **dict.fromkeys(["shape", "window"], _each(_size)),
-    **dict.fromkeys(["dilation", "spread"], _each(_integer(1))),
-    **dict.fromkeys(["axis", "channel_axis"], _axis),
-    **dict.fromkeys(["body", "if_false", "if_true", "keep_going", "operator", "residual"], _body),
-    **dict.fromkeys(["backward", "forward"], lambda value, reader, _: None if value is None else reader.body(value)),
-    "axes": _each(_axis),
-    "dtype": lambda value, *_: dtype_named(value),
-    "error": _one_of("ValueError", "ZeroDivisionError"),
-    "norm": _one_of("backward", "ortho", "forward"),
-    "p": _power,
-    "exponent": _integer(-MAX_ORDER, MAX_ORDER),
-    "key": _key,
-    "order": _integer(0, MAX_ORDER),
-    "padding": _each(_pair),
-    "stride": _stride,
-}
+def _decoded(attr: Attr, value: Any, reader: Reader, inputs: Sequence[Type]) -> Any:
+    if attr.many:
+        return tuple(_decoded(attr._replace(many=False), item, reader, inputs) for item in expect(value, list, "it"))
+    match attr.holds:
+        case "bool" | "text":
+            return expect(value, bool if attr.holds == "bool" else str, "it")
+        case "integer":
+            if not attr.low <= expect(value, int, "it") <= attr.high:
+                raise GraphFormatError(f"it must be from {attr.low} to {attr.high}, not {value}")
+            return int(value)
+        case "nonzero":
+            if type(value) not in (int, float) or not 0 < abs(value) < math.inf:
+                raise GraphFormatError(f"it must be a finite number other than zero, not {shown(value)}")
+            return float(value)
+        case "choice":
+            if value not in attr.options:
+                raise GraphFormatError(f"it must be one of {', '.join(attr.options)}, not {shown(value)}")
+            return value
+        case "graph":
+            return None if value is None and attr.default is None else reader.body(value)
+        case "axis":
+            return _axis(value, inputs)
+        case "size":
+            return reader.size(value)
+        case "padding":
+            return _pair(value, reader)
+        case "dtype":
+            return dtype_named(value)
+        case "slice key":
+            return _key(value, reader, inputs)
+    return _anything(value, reader, inputs)
 
 
 def from_json(schema: Schema, given: Any, inputs: Sequence[Type], reader: Reader, place: str) -> dict[str, Any]:
     """The internal attrs of an op in a file. `place` is what an error in its values will name."""
-    if schema.name == "Const":
+    if schema is CONSTANT:
         given = members(given, "attrs", [], ["dtype", "value", "base64", "weak"])
         dtype, weak = dtype_named(given.get("dtype", "float64")), expect(given.get("weak", False), bool, "weak")
-        return {"type": type_of((), dtype, weak=weak), "data": numbers.decoded(given, dtype, ()).tobytes()}
-    defaults = dict.fromkeys(expect(given, dict, "attrs")) if schema.user_defined else declared(schema)
-    required = [name for name, default in defaults.items() if default is REQUIRED]
-    members(given, "attrs", required, [name for name in defaults if name not in required])
+        return internal(schema, {"dtype": dtype, "value": numbers.decoded(given, dtype, ()), "weak": weak}, (), place)
+    known = dict.fromkeys(expect(given, dict, "attrs"), _UNDECLARED) if schema.user_defined else schema.file_attrs
+    required = [name for name, attr in known.items() if attr.default is REQUIRED]
+    members(given, "attrs", required, [name for name in known if name not in required])
     attrs = {}
     for name, value in given.items():
         try:
-            attrs[name] = (_anything if schema.user_defined else _KINDS.get(name, _anything))(value, reader, inputs)
+            attrs[name] = _decoded(known[name], value, reader, inputs)
         except GraphFormatError as error:
             raise GraphFormatError(f"attr {name}: {error}") from None
     return internal(schema, attrs, inputs, place)

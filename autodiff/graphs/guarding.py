@@ -10,29 +10,25 @@ from autodiff.graphs.validation import check_inputs, check_outputs
 from tape.ir.graph import Graph
 from tape.ir.schema import Schema
 from tape.ir.symbolic_sizes import bounds, require
-from tape.ir.types import Type, broadcast_shapes, int64
+from tape.ir.types import int64
 from tape.ops.arithmetic import CAST
-from tape.ops.indexing import CHECK_INDEX, INDEX
+from tape.ops.creation import IOTA
+from tape.ops.indexing import CHECK_INDEX, SLICE
+from tape.ops.linalg import SOLVE
+from tape.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
+from tape.ops.sorting import ARG_SORT
+from tape.recorder.record import IDENTITY
+from tape.recorder.tracing import CONSTANT
 
-
-def _indexed(name: str, inputs: Sequence[Type], attrs: dict[str, Any]) -> dict[int, Any]:
-    """For each input that holds indices, the number that they must stay below."""
-    first = 1 + ("add" in attrs)
-    if name in ("Gather", "Scatter"):
-        empty = 0 in broadcast_shapes(*[t.shape for t in inputs[first:]])
-        return {} if empty else dict(zip(range(first, len(inputs)), inputs[0].shape[attrs["axis"] :], strict=False))
-    if name in ("Slice", "SliceUpdate"):
-        axes = zip([entry for entry in attrs["key"] if entry is not None], inputs[0].shape, strict=True)
-        return dict(enumerate([n if e == INDEX else n - e + 1 for e, n in axes if type(e) is not tuple], first))
-    return {1: inputs[0].shape[-1]} if name == "SparseSoftmaxCrossEntropy" else {}
+_KEEP_VALUES = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, IDENTITY)  # each result element is one of the first input's
 
 
 class _Guard(Rewriter):
     def op(self, schema: Schema, operands: Sequence[int], attrs: dict[str, Any]) -> int:
-        operands = list(operands[:2] if schema.name == "Solve" else operands)  # LAPACK would trust a file's pivots
+        operands = list(operands[:2] if schema is SOLVE else operands)  # LAPACK would trust a file's pivots
         inputs = list(map(self.type, operands))
         check_inputs(schema, inputs, attrs, require)
-        for index, size in _indexed(schema.name, inputs, attrs).items():
+        for index, size in schema.index_bounds(inputs, attrs).items() if schema.index_bounds else ():
             if not self._is_below(operands[index], size):
                 checking = {"size": size, "wrap": False, "what": "index", "line": f"a loaded graph's {schema.name}"}
                 operands[index] = super().op(CHECK_INDEX, [operands[index]], checking)
@@ -44,15 +40,15 @@ class _Guard(Rewriter):
 
     def _is_below(self, position: int, size: Any) -> bool:
         """Whether the indices are in range by the way that they were made."""
-        while self.nodes[position][0].schema.name in ("Reshape", "Transpose", "BroadcastTo", "Slice", "Identity"):
+        while self.nodes[position][0].schema in _KEEP_VALUES:
             position = self.nodes[position][1]
         made = self.nodes[position][0]
-        if made.schema.name == "Const":
+        if made.schema is CONSTANT:
             index = np.frombuffer(made.attrs["data"], made.type.dtype).item()
             return index >= 0 and bounds(size - 1 - index)[0] >= 0
-        if made.schema.name == "ArgSort":
+        if made.schema is ARG_SORT:
             return made.type.shape[made.attrs["axis"]] == size
-        return made.schema.name in ("Iota", "CheckIndex") and made.attrs["size"] == size
+        return made.schema in (IOTA, CHECK_INDEX) and made.attrs["size"] == size
 
 
 def guarded(graph: Graph) -> Graph:

@@ -17,6 +17,7 @@ from tape.ir.graph import Graph
 from tape.ir.schema import Schema
 from tape.ir.symbolic_sizes import Symbol, holds_unknown, require
 from tape.ir.types import Type, type_of
+from tape.ops.control import SCAN
 from tape.recorder.tensor import Tensor, from_numpy
 from tape.variable import Variable
 
@@ -26,7 +27,6 @@ MAX_BYTES = 1 << 31
 MAX_NODES = 1_000_000  # inputs, constants and ops, those of bodies included
 MAX_DEPTH = 16  # of bodies within bodies
 MAX_SYMBOLS = 64
-LOCAL_OPS = ("HostSolve", "Print", "ToDevice")  # they belong to one process
 
 _OPTIONAL = ("requires", "constants", "updates", "arguments", "result", "first_backward", "metadata", "$schema")
 
@@ -186,11 +186,11 @@ class _Reader:
 
     def _node(self, node: dict[str, Any], builder: Rewriter, positions: dict[str, int], place: str) -> None:
         schema, given = op_schema(expect(node["op"], str, "op")[:80]), node.get("attrs", {})
-        if schema.name in LOCAL_OPS:
+        if not schema.portable:
             raise ValueError("this op cannot be in a file")
         operands = _named(node.get("inputs", []), positions, "inputs")
         inputs = list(map(builder.type, operands))
-        if schema.arity not in (None, len(inputs)) or not (inputs or schema.arity == 0 or schema.name == "Scan"):
+        if schema.arity not in (None, len(inputs)) or not (inputs or schema.arity == 0 or schema is SCAN):
             wanted = "some" if schema.arity is None else schema.arity
             raise ValueError(f"it takes {wanted} inputs, and got {len(inputs)}")
         internal = attr_json.from_json(schema, given, inputs, self, place)
@@ -203,7 +203,7 @@ class _Reader:
             raise ValueError(str(error)) from None
         made = builder.nodes[position][0]
         check_outputs(made)
-        count = len(given["body"]["outputs"] if schema.name == "Scan" else made.outputs)
+        count = len(given["body"]["outputs"] if schema is SCAN else made.outputs)
         if len(expect(node["outputs"], list, "outputs")) != count:
             raise ValueError(f"it has {count} outputs, and {len(node['outputs'])} are named")
         _define(node["outputs"], position + (made.items is not None), positions)

@@ -7,7 +7,7 @@ from tape.ir.graph import Graph, Node
 from tape.ir.schema import ITEM, TO_DEVICE, Schema, input_node, signature
 from tape.ir.symbolic_sizes import Size, Symbol, evaluate, larger
 from tape.ir.types import Type, bool_, type_of
-from tape.ops.control import CUSTOM_GRADIENT, PRINT
+from tape.ops.control import CUSTOM_GRADIENT, PRINT, untraced
 from tape.ops.creation import SIZE
 from tape.ops.sharding import SHARD
 from tape.recorder.record import IDENTITY
@@ -94,10 +94,6 @@ class _Traveller(Rewriter):
         elif schema is CUSTOM_GRADIENT and isinstance(attrs["backward"], str):  # the text names a file and a line
             attrs = attrs | {"backward": untraced(attrs["name"])}
         return super().op(schema, operands, with_graphs(attrs, portable))
-
-
-def untraced(name: str) -> str:
-    return f"the gradient function of {name} could not be traced, so the graph does not hold it"
 
 
 def portable(graph: Graph) -> Graph:

@@ -1,4 +1,4 @@
-"""How dependence passes through one op: by its kind where that is enough, and densely where nothing is known."""
+"""How dependence passes through one op: as its schema declares, or for data movement by running the op."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -15,9 +15,10 @@ from backends.passes.simplify import simplified
 from gradients.flags import spread
 from gradients.reverse.tape import pull_back
 from tape import ops
+from tape.ir.dependence import ALL, Groups, Prefix, Reads, Window
 from tape.ir.schema import Signature
 from tape.ir.schema import signature as signature_of
-from tape.ir.types import float64, int64, type_of
+from tape.ir.types import Shape, float64, int64, type_of
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import AFTER
 from tape.ops.indexing import GATHER, SCATTER, SLICE, SLICE_UPDATE
@@ -37,14 +38,13 @@ def through(signature: Signature, given: Given, look: Look) -> list[Sets | None]
         return [_selected(mask, given[1:], shape)]
     if schema.kind == "elementwise":
         return [union(given, shape)] * len(signature.outputs)
-    if schema.kind == "reduction":
-        return [merged(given[0], signature.attrs["axes"]).reshaped(shape)]
     if schema.kind == "movement" and (moved := _moved(signature, given, look)) is not None:
         return [moved]
-    if schema.name in _COUPLINGS:
-        return [union(_COUPLINGS[schema.name](signature, *given), shape)]
-    whole = [merged(sets, range(sets.ids.ndim)).reshaped(()) for sets in given if sets is not None]
-    return [union(whole, type_.shape) for type_ in signature.outputs]
+    reads = schema.depends(signature)
+    return [
+        union([_read(sets, axes, type_.shape) for sets, axes in zip(given, reads, strict=True) if sets], type_.shape)
+        for type_ in signature.outputs
+    ]
 
 
 def _selected(mask: np.ndarray, sides: Given, shape: tuple[int, ...]) -> Sets | None:
@@ -123,80 +123,33 @@ def _transpose(signature: Signature, count: int) -> Plan:
     return Plan(simplified(graph_of(pulled, [signature.type, *signature.inputs[count:]])))
 
 
-# Ops that couple some axes and leave the others apart. Each gives parts that broadcast to the result.
+# Every other op: the dependence that its schema declares.
 
 
-def _contracted(sets: Sets | None, axes: Sequence[int], dropped: Sequence[int] = ()) -> Sets | None:
-    if sets is None:
-        return None
-    result = merged(sets, [axis % sets.ids.ndim for axis in axes])
-    return result.with_ids(result.ids.squeeze(tuple(dropped)))
+def _read(sets: Sets, reads: Reads, shape: Shape) -> Sets:
+    """What each element of a result of this shape gets from one input, in a shape that broadcasts to it."""
+    mixed = [axis for axis, read in enumerate(reads) if read is ALL]
+    sets, places = merged(sets, mixed), {}
+    for axis, read in enumerate(reads):
+        if isinstance(read, int):
+            places[read] = axis
+        elif read is not None:
+            places[read.axis] = axis
+            sets = linked(sets, axis, _links(read, shape[read.axis], sets.ids.shape[axis]))
+    sizes = [sets.ids.shape[places[axis]] if axis in places else 1 for axis in range(len(shape))]
+    return sets.with_ids(sets.ids.transpose([*map(places.__getitem__, sorted(places)), *mixed]).reshape(sizes))
 
 
-def _matmul(signature: Signature, a: Sets | None, b: Sets | None) -> Given:
-    left, right = (type_.ndim for type_ in signature.inputs)
-    inner = -min(right, 2)
-    return [_contracted(a, [-1], [-1] * (1 in (left, right))), _contracted(b, [inner], [inner] * (1 in (left, right)))]
-
-
-def _solve(signature: Signature, a: Sets | None, b: Sets | None, *factors: Sets | None) -> Given:
-    if signature.inputs[1].ndim == 1:
-        return [_contracted(a, [-2, -1], [-1]), _contracted(b, [-1])]
-    return [_contracted(a, [-2, -1]), _contracted(b, [-2])]
-
-
-def _each_matrix(signature: Signature, *given: Sets | None) -> Given:
-    return [_contracted(sets, [-2, -1]) for sets in given]
-
-
-def _along_axes(signature: Signature, *given: Sets | None) -> Given:
-    return [_contracted(sets, signature.attrs["axes"]) for sets in given]
-
-
-def _running(signature: Signature, *given: Sets | None) -> Given:
-    axis, sets = signature.attrs["axis"], union(given, signature.type.shape)
-    size = signature.type.shape[axis]
-    require_room(size * size / 2)
-    earlier = np.tri(size, dtype=bool)
-    return [sets and linked(sets, axis, sparse.csr_array(earlier.T if signature.attrs["reverse"] else earlier))]
-
-
-def _bias_add(signature: Signature, x: Sets | None, bias: Sets | None) -> Given:
-    after = signature.type.ndim - signature.attrs["channel_axis"] - 1
-    return [x, bias and bias.reshaped(bias.ids.shape + (1,) * after)]
-
-
-def _sliding_dots(signature: Signature, long: Sets | None, short: Sets | None) -> Given:
-    count, length = signature.type.shape[-1], signature.inputs[1].shape[-1]
-    if long is not None:
-        require_room(count * length)
-        windows = np.lib.stride_tricks.sliding_window_view(long.ids, length, -1)
-        long = _contracted(long.with_ids(windows), [-1], [-1])
-    return [long, _contracted(short, [-1])]
-
-
-def _conv(signature: Signature, x: Sets | None, w: Sets | None) -> Given:
-    attrs, (image, kernel), shape = signature.attrs, signature.inputs, signature.type.shape
-    if x is not None:
-        channels = (*image.shape[:-1], attrs["groups"], kernel.shape[-2])
-        x = merged(x.reshaped(channels), [image.ndim])
-        geometry = zip(*[attrs[name] for name in ("spread", "padding", "dilation", "stride")], strict=True)
-        for axis, (spacing, (before, _), dilation, stride) in enumerate(geometry, 1):
-            reach = np.arange(shape[axis])[:, None] * stride + np.arange(kernel.shape[axis - 1]) * dilation - before
-            inside = (reach >= 0) & (reach % spacing == 0) & (reach // spacing < image.shape[axis])
-            entries = inside[inside], (np.nonzero(inside)[0], reach[inside] // spacing)
-            x = linked(x, axis, sparse.csr_array(entries, (shape[axis], image.shape[axis])))
-        x = x.with_ids(np.repeat(x.ids[..., 0], shape[-1] // attrs["groups"], -1))
-    return [x, _contracted(w, range(kernel.ndim - 1))]
-
-
-_COUPLINGS: dict[str, Callable[..., Given]] = {
-    "BiasAdd": _bias_add,
-    "Conv": _conv,
-    "MatMul": _matmul,
-    "SlidingDots": _sliding_dots,
-    **dict.fromkeys(["Cumprod", "Cumsum", "LinearRecurrence"], _running),
-    **dict.fromkeys(["Fft", "Irfft", "LogSoftmax", "Rfft", "Softmax"], _along_axes),
-    **dict.fromkeys(["Cofactors", "Expm"], _each_matrix),
-    **dict.fromkeys(["Solve", "TriangularSolve"], _solve),
-}
+def _links(read: Prefix | Window | Groups, rows: int, columns: int) -> sparse.csr_array:
+    """For each position of the result along one axis, the positions of the input that it reads."""
+    if isinstance(read, Prefix):
+        require_room(rows * columns / 2)
+        earlier = np.tri(rows, dtype=bool)
+        return sparse.csr_array(earlier.T if read.reverse else earlier)
+    if isinstance(read, Groups):
+        block = np.ones((rows // read.blocks, columns // read.blocks), bool)
+        return sparse.csr_array(sparse.kron(sparse.eye_array(read.blocks, dtype=bool), block))
+    require_room(rows * read.size)
+    reach = np.arange(rows)[:, None] * read.stride + np.arange(read.size) * read.dilation - read.before
+    inside = (reach >= 0) & (reach % read.spread == 0) & (reach // read.spread < columns)
+    return sparse.csr_array((inside[inside], (np.nonzero(inside)[0], reach[inside] // read.spread)), (rows, columns))

@@ -13,22 +13,11 @@ from tape.recorder.record import intercepting
 
 ULPS = 3
 
-# Leaving the ops that never round alone keeps ties tied, and a factor keeps zeros zero.
-_EXACT = {
-    "Abs", "Ceil", "Checkpoint", "Conj", "CustomGradient", "Floor", "FloorDiv", "Identity", "Imag", "Neg", "Real",
-    "Round", "Sign", "ToDevice", "Trunc",
-}  # fmt: skip
-
 
 def _rounds(signature: Signature) -> bool:
-    schema = signature.schema
-    if schema.name == "Cast":
-        return signature.differentiable and signature.type.dtype.itemsize < signature.inputs[0].dtype.itemsize
-    if schema.name in ("Abs", "Sign") and signature.inputs[0].kind == "c":
-        return True
-    if schema.kind == "movement" or schema.selects:
-        return bool(signature.attrs.get("add"))
-    return signature.differentiable and schema.name not in _EXACT
+    """Leaving the ops that never round alone keeps ties tied."""
+    exact = signature.schema.exact
+    return signature.differentiable and not (exact(signature) if callable(exact) else exact)
 
 
 def _shaken(x: Any, type_: Type, rng: np.random.Generator) -> Any:

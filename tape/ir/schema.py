@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar
@@ -13,8 +14,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tape.ir import dependence
+from tape.ir.attrs import ALL_AXES, Attr
 from tape.ir.graph import Graph, Node
 from tape.ir.types import HOST, Shape, Type, type_of
+from tape.ir.validation import Validate
 
 T = TypeVar("T")
 Kind = Literal["elementwise", "reduction", "movement", "other"]
@@ -42,27 +46,47 @@ class Draw(Protocol):
 
 @dataclass(eq=False, repr=False)
 class Schema:
-    """An op's types and structure. Its kernels and gradient function are registered under its name.
+    """Everything that is known about an op. Its kernels and its gradient function are registered under its name.
 
-    Attributes:
+    Only `name` and `infer` are required. Every other default is safe, if perhaps slow.
+
+    Types:
         infer: `(*input types, **attrs)` to the result's type, or a tuple of types. It raises on bad input.
-        kind: gives elementwise ops and reductions their batching rule, and says how masks pass.
+        kind: elementwise ops and reductions get their batching rule and their dependence from it.
         arity: the number of inputs, if it is fixed.
         operands: `(*input types)` to the dtypes that the kernel receives. By default, their own.
+        operator: it is a Python operator, so Python scalars give a Python scalar.
+        keeps_layout: NumPy orders the result's memory like the operands', as for any elementwise op or reduction.
+
+    Structure:
+        depends: which input elements each result element depends on; see `tape.ir.dependence`. Sparse Jacobians and
+            the masks of the backward pass follow it.
+        batch: `(inputs, batched flags, **attrs)` to the results, with every batch axis first; or
+            NotImplemented, for a loop over the examples.
         linear: the groups of inputs in which the op is linear while the rest stay fixed. True is all at once.
         selects: the op leaves some elements out, and its rule gives them exactly zero.
         differentiable: if False, a tape does not follow the result.
-        effect: the op runs even if nothing uses its result.
-        operator: it is a Python operator, so Python scalars give a Python scalar.
-        keeps_layout: NumPy orders the result's memory like the operands', as for any elementwise op or reduction.
-        batch: `(inputs, batched flags, **attrs)` to the results, with every batch axis first; or
-            NotImplemented, for a loop over the examples.
-        domain: open bounds on each input, within which an elementwise op is real and smooth.
-        sample: `(draw)` to `(inputs, attrs)`, for ops whose kind does not say what is valid.
-        complex: the gradient function is right for complex inputs too.
-        listed: users and files can name it.
 
-    An op that can fail on some values has the attr `line`, which names the user's line in the error.
+    Running:
+        can_fail: it can raise on some values. It then takes the attr `line`, the user's line to name in the error. If
+            it declares the attr `check`, as files call that, then without a line it gives NaN and does not raise.
+        effect: the op runs even if nothing uses its result.
+        writes: the result is the first input with a part changed, so a backend may update that in place.
+        reads_part: its cost depends on the size of its result, and not on that of its first input.
+
+    Graph files:
+        attrs: what each attr holds, and its default; see `tape.ir.attrs`. Other keywords of `infer` may hold anything.
+        validate: `(input types, attrs, non_negative)` raises ValueError on what `infer` and the kernels assume.
+        index_bounds: `(input types, attrs)` to, for each input that holds indices, the number that they must be below.
+        to_file, from_file: convert attrs whose form in a file is not the one in a signature.
+        listed: users and files can name it.
+        portable: it means the same in another process, so a file may hold it.
+
+    The gradient checker:
+        sample: `(draw)` to `(inputs, attrs)`, for ops whose kind does not say what is valid.
+        domain: open bounds on each input, within which an elementwise op is real and smooth.
+        complex: the gradient function is right for complex inputs too.
+        exact: it never rounds; or `(signature)` to that. It is so by default for data movement and selection.
     """
 
     name: str
@@ -71,27 +95,50 @@ class Schema:
     kind: Kind = "other"
     arity: int | None = None
     operands: Callable[..., Sequence[np.dtype]] | None = None
-    linear: bool | Sequence[Sequence[int]] = False
-    selects: bool = False
-    writes: bool = False
-    rounds: bool | Callable[[Signature], bool] | None = None
-    differentiable: bool = True
-    effect: bool = False
     operator: bool = False
     keeps_layout: bool = False
+    depends: dependence.Depends = dependence.dense
     batch: Callable[..., Any] | None = None
-    domain: Sequence[Bounds] = ()
-    sample: Callable[[Draw], tuple[Sequence[Any], dict[str, Any]]] | None = None
-    complex: bool = True
+    linear: bool | Sequence[Sequence[int]] = False
+    selects: bool = False
+    differentiable: bool = True
+    can_fail: bool = False
+    effect: bool = False
+    writes: bool = False
+    reads_part: bool = False
+    attrs: Mapping[str, Attr] = field(default_factory=dict)
+    validate: Validate | None = None
+    index_bounds: Callable[[Sequence[Type], dict[str, Any]], dict[int, Any]] | None = None
+    to_file: Callable[[Signature, dict[str, Any]], dict[str, Any]] | None = None
+    from_file: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     listed: bool = True
+    portable: bool = True
+    sample: Callable[[Draw], tuple[Sequence[Any], dict[str, Any]]] | None = None
+    domain: Sequence[Bounds] = ()
+    complex: bool = True
+    exact: bool | Callable[[Signature], bool] | None = None
     user_defined: bool = False
     kernels: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.keeps_layout |= self.kind in ("elementwise", "reduction")
+        if self.kind in ("elementwise", "reduction"):
+            self.keeps_layout = True
+            self.depends = dependence.elementwise if self.kind == "elementwise" else dependence.reduction
+        if self.kind == "reduction":
+            self.attrs = {"axes": Attr("axis", ALL_AXES, many=True, unordered=True), **self.attrs}
+        if self.exact is None:
+            self.exact = self.kind == "movement" or self.selects or not self.differentiable
         if self.listed:
             SCHEMAS[self.name] = self
         registry_changed()
+
+    @cached_property
+    def file_attrs(self) -> Mapping[str, Attr]:
+        """The attrs that a built-in op has in a file: the declared ones, or else the keywords of `infer`."""
+        if self.from_file is not None:
+            return self.attrs
+        keywords = [p for p in inspect.signature(self.infer).parameters.values() if p.kind is p.KEYWORD_ONLY]
+        return {p.name: Attr("any", p.default) for p in keywords if p.name != "line"} | dict(self.attrs)
 
     def __repr__(self) -> str:
         inputs = "" if self.arity is None else f", {self.arity} input{'s' * (self.arity != 1)}"
@@ -141,18 +188,18 @@ class Signature:
         self.differentiable = schema.differentiable and any(map(_inexact, self.outputs))
         self.graphs: tuple[Graph, ...] = ()
         self.effect = schema.effect
-        self.can_fail = "line" in attrs
+        self.can_fail = schema.can_fail and "line" in attrs
         for value in attrs.values():
             if isinstance(value, Graph):
                 self.graphs += (value,)
                 self.effect |= value.has_effect()
         self.items = tuple(map(_item, count(), result)) if isinstance(result, tuple) else None
         # Light ops are pure and small, so they can run with no plan, and run again if one fails.
-        self.light = not (self.graphs or self.effect or schema.user_defined or schema.name == "Call")
-        if self.nbytes > (LIGHT_WRITE if schema.writes else LIGHT_RESULT) and schema.name != "Input":
+        self.light = not (self.graphs or self.effect or schema.user_defined or schema is CALL)
+        if self.nbytes > (LIGHT_WRITE if schema.writes else LIGHT_RESULT) and schema is not INPUT:
             self.light = False
         for type_ in (*inputs, *self.outputs):
-            if type_.device != HOST or (type_.nbytes > LIGHT_OPERAND and not _touches_little(schema)):
+            if type_.device != HOST or (type_.nbytes > LIGHT_OPERAND and not schema.reads_part):
                 self.light = False
         # What the layers above have worked out, kept here because they ask for it once per node.
         self.derivative: Any = None
@@ -162,10 +209,6 @@ class Signature:
 
     def __repr__(self) -> str:
         return f"{self.schema.name}({', '.join(map(str, self.inputs))})"
-
-
-def _touches_little(schema: Schema) -> bool:
-    return schema.name in ("Input", "Slice", "Gather")
 
 
 _signatures: WeakValueDictionary[tuple, Signature] = WeakValueDictionary()
@@ -218,7 +261,7 @@ def scalar_node(type_: Type) -> Node:
 
 # The ops that give graphs their structure. They have no kernels.
 _structural = partial(Schema, differentiable=False, listed=False)
-INPUT = _structural("Input", lambda *, type: type)
+INPUT = _structural("Input", lambda *, type: type, reads_part=True)
 SCALAR = _structural("Scalar", lambda *, type: type)  # an input whose data is a Python number
 NUMBER = _structural("Number", lambda *, type, beside_array: type)  # the same, with no tensor to watch
 ITEM = _structural("Item", lambda *, index, type: type)
@@ -231,5 +274,7 @@ TO_DEVICE = Schema(
     kind="elementwise",
     arity=1,
     linear=True,
+    portable=False,
+    exact=True,
     sample=lambda draw: ([draw.array(*draw.shape())], {"device": HOST}),
 )

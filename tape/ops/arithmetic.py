@@ -5,8 +5,14 @@ from typing import Any
 import numpy as np
 
 from tape.errors import user_line
-from tape.ir.schema import TO_DEVICE, Schema
+from tape.ir.attrs import (
+    MAX_ORDER,
+    Attr,
+    Derived,
+)
+from tape.ir.schema import TO_DEVICE, Schema, Signature
 from tape.ir.types import KINDS, PYTHON_SCALARS, Type, as_dtype, bool_, broadcast_shapes, promote, real_dtype, type_of
+from tape.ir.validation import need
 from tape.ops.kinds import DtypeRule, boolean, dividing, elementwise, floating, named
 from tape.recorder.record import apply, as_tensor, binary, identity, scalar, unary
 from tape.recorder.tensor import Tensor
@@ -36,15 +42,30 @@ ADD = elementwise("Add", 2, linear=True, operator=True)
 SUB = elementwise("Sub", 2, accepts="uifc", linear=True, operator=True)
 MUL = elementwise("Mul", 2, linear=[(0,), (1,)], operator=True)
 DIV = elementwise("Div", 2, dividing, linear=[(0,)], operator=True)
-NEG = elementwise("Neg", 1, accepts="uifc", linear=True, operator=True)
-FLOOR_DIV = elementwise("FloorDiv", 2, counting, accepts="uif", operator=True)
+NEG = elementwise("Neg", 1, accepts="uifc", linear=True, operator=True, exact=True)
+FLOOR_DIV = elementwise("FloorDiv", 2, counting, accepts="uif", operator=True, exact=True)
 MOD = elementwise("FloorMod", 2, counting, accepts="uif", operator=True)
-POW = elementwise("Pow", 2, counting, operator=True, domain=[(0, None), (None, None)])
+POW = elementwise(
+    "Pow",
+    2,
+    counting,
+    operator=True,
+    can_fail=True,
+    attrs={
+        "check": Attr("bool", Derived("for integers", lambda types, _: not types[0].inexact and types[1].kind == "i"))
+    },
+    to_file=lambda op, attrs: attrs if op.can_fail or not op.type.inexact else {},
+    domain=[(0, None), (None, None)],
+)
 SQRT = elementwise("Sqrt", 1, floating, domain=[(0, None)])
 INTEGER_POW = elementwise(
     "IntegerPow",
     1,
     operator=True,
+    attrs={"exponent": Attr("integer", low=-MAX_ORDER, high=MAX_ORDER)},
+    validate=lambda inputs, attrs, _: need(
+        inputs[0].inexact or (attrs["exponent"] >= 0 and inputs[0].kind != "b"), "it cannot take this dtype"
+    ),
     sample=lambda draw: ([draw.array(*draw.shape())], {"exponent": draw.choice(range(-3, 5))}),
 )
 SCALED_POW = elementwise("ScaledPow", 3, accepts="fc", domain=[(None, None), (0, None), (None, None)])
@@ -80,11 +101,15 @@ def scaled_pow(scale: Any, x: Any, y: Any) -> Tensor:
     return apply(SCALED_POW, scale, x, y)
 
 
-ABS = elementwise("Abs", 1, result=real_dtype, operator=True)
-SIGN = elementwise("Sign", 1, accepts="uifc")
-CONJ = elementwise("Conj", 1, linear=True)
-REAL = elementwise("Real", 1, result=real_dtype, linear=True)
-IMAG = elementwise("Imag", 1, result=real_dtype, linear=True)
+def _is_real(op: Signature) -> bool:
+    return op.inputs[0].kind != "c"
+
+
+ABS = elementwise("Abs", 1, result=real_dtype, operator=True, exact=_is_real)
+SIGN = elementwise("Sign", 1, accepts="uifc", exact=_is_real)
+CONJ = elementwise("Conj", 1, linear=True, exact=True)
+REAL = elementwise("Real", 1, result=real_dtype, linear=True, exact=True)
+IMAG = elementwise("Imag", 1, result=real_dtype, linear=True, exact=True)
 
 abs = named(unary(ABS), "abs", "The absolute value. Its gradient at 0 is 0.")
 sign = named(unary(SIGN), "sign", "-1, 0 or 1; for a complex number, `x / abs(x)`.")
@@ -168,6 +193,11 @@ CAST = Schema(
     kind="elementwise",
     arity=1,
     linear=True,
+    attrs={"dtype": Attr("dtype")},
+    validate=lambda inputs, attrs, _: need(
+        inputs[0].kind != "c" or attrs["dtype"].kind in "cb", "take the Real of a complex number first"
+    ),
+    exact=lambda op: op.type.dtype.itemsize >= op.inputs[0].dtype.itemsize,
     sample=lambda draw: ([draw.array(*draw.shape())], {"dtype": np.dtype(np.complex128)}),
 )
 STOP_GRADIENT = Schema("StopGradient", lambda x: x, kind="elementwise", arity=1, differentiable=False)

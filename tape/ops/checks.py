@@ -1,6 +1,7 @@
 """Conditions on values, which fail when a result that depends on them is read."""
 
 from tape.errors import user_line
+from tape.ir.attrs import Attr
 from tape.ops.arithmetic import where
 from tape.ops.kinds import elementwise
 from tape.recorder.record import apply
@@ -13,6 +14,11 @@ ASSERT = elementwise(
     1,
     accepts="b",
     differentiable=False,
+    can_fail=True,
+    attrs={
+        "problem": Attr("text", "a check failed"),
+        "error": Attr("choice", "ValueError", options=("ValueError", "ZeroDivisionError")),
+    },
     sample=lambda draw: ([draw.indices(1, *draw.shape()) == 0], {"problem": "", "error": "ValueError", "line": ""}),
 )
 

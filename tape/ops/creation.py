@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir.attrs import Attr
 from tape.ir.schema import Schema
 from tape.ir.symbolic_sizes import Size, as_size
 from tape.ir.types import HOST, PYTHON_SCALARS, Shape, Type, as_dtype, as_shape, float64, int64, type_of
@@ -51,7 +52,9 @@ def _convert(source: Any, dtype: np.dtype | None = None) -> Tensor:
 
 
 # An unknown size used as a number. It is weak, like the Python integer that it stands for.
-SIZE = Schema("Size", lambda *, size: type_of((), int64, weak=True), arity=0, differentiable=False)
+SIZE = Schema(
+    "Size", lambda *, size: type_of((), int64, weak=True), arity=0, differentiable=False, attrs={"size": Attr("size")}
+)
 
 
 def _operand(source: Any) -> Tensor:
@@ -142,7 +145,9 @@ def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, shape: Any = Non
     return full(shape, fill_value, dtype, device=device)
 
 
-IOTA = Schema("Iota", lambda *, size: type_of((size,), int64), arity=0, differentiable=False)
+IOTA = Schema(
+    "Iota", lambda *, size: type_of((size,), int64), arity=0, differentiable=False, attrs={"size": Attr("size")}
+)
 
 
 def iota(size: int) -> Tensor:

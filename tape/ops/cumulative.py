@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tape.ir.schema import Draw, Schema
+from tape.ir import dependence
+from tape.ir.attrs import AXIS, FALSE, Attr
+from tape.ir.dependence import Prefix, Reads
+from tape.ir.schema import Draw, Schema, Signature
 from tape.ir.types import Axes, as_dtype, type_of
+from tape.ir.validation import need_alike
 from tape.ops.arithmetic import cast
 from tape.ops.kinds import reduction
 from tape.ops.reductions import accumulating, reduce
@@ -36,13 +40,20 @@ def _scan(name: str, arity: int = 1, **traits: Any) -> Schema:
         attrs = {"axis": draw.choice(range(len(shape))), "reverse": draw.choice([False, True])}
         return [draw.array(*shape) for _ in range(arity)], attrs
 
+    def depends(op: Signature) -> list[Reads]:
+        axis = op.attrs["axis"]
+        return [tuple(Prefix(a, op.attrs["reverse"]) if a == axis else a for a in range(op.type.ndim))] * arity
+
     schema = Schema(
         name,
         lambda x, *others, axis, reverse: type_of(x.shape, accumulating(x)),
         arity=arity,
         operands=lambda x, *others: [accumulating(x)] * arity,
         keeps_layout=True,
+        depends=depends,
         batch=batch,
+        attrs={"axis": Attr("axis", 0), "reverse": FALSE},
+        validate=lambda inputs, *_: need_alike(inputs[1:], inputs[:1] * (arity - 1), "the terms"),
         sample=sample,
         **traits,
     )
@@ -79,7 +90,9 @@ PROD_OF_OTHERS = Schema(
     "ProdOfOthers",
     lambda x, *, axis: x,
     arity=1,
+    depends=lambda op: [dependence.mixing(op.type.ndim, [op.attrs["axis"]])],
     batch=lambda inputs, batched, axis: prod_of_others(inputs[0], axis + 1),
+    attrs={"axis": AXIS},
     sample=lambda draw: ([draw.array(draw.size(), draw.size())], {"axis": draw.choice([0, 1])}),
 )
 

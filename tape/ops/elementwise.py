@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir.attrs import MAX_ORDER, Attr
 from tape.ir.schema import Draw
 from tape.ir.types import bool_, complex_dtype, promote
 from tape.ops.arithmetic import SQRT, cast, copy, counting, not_equal
@@ -65,10 +66,14 @@ one_minus_square = function("one_minus_square", "OneMinusSquare", "`1 - x ** 2`,
 direction = function("direction", "Direction", "`x / hypot(x, y)`, and 0 at the origin.", 2, accepts="f")
 angle_slope = function("angle_slope", "AngleSlope", "`x / (x**2 + y**2)`, and 0 at the origin.", 2, accepts="f")
 
-floor = function("floor", "Floor", "The nearest whole number not above `x`.", 1, promote, accepts="buif")
-ceil = function("ceil", "Ceil", "The nearest whole number not below `x`.", 1, promote, accepts="buif")
-trunc = function("trunc", "Trunc", "The nearest whole number no further from zero.", 1, promote, accepts="buif")
-round = function("round", "Round", "The nearest whole number; halves go to the even one.", 1, promote, accepts="uifc")
+floor = function("floor", "Floor", "The nearest whole number not above `x`.", 1, promote, accepts="buif", exact=True)
+ceil = function("ceil", "Ceil", "The nearest whole number not below `x`.", 1, promote, accepts="buif", exact=True)
+trunc = function(
+    "trunc", "Trunc", "The nearest whole number no further from zero.", 1, promote, accepts="buif", exact=True
+)
+round = function(
+    "round", "Round", "The nearest whole number; halves go to the even one.", 1, promote, accepts="uifc", exact=True
+)
 fmod = function("fmod", "TruncateMod", "The remainder of `x / y`, with the sign of `x`.", 2, counting, accepts="uif")
 copysign = function("copysign", "CopySign", "The magnitude of `x` with the sign of `y`.", 2, accepts="f")
 nextafter = function("nextafter", "NextAfter", "The next float after `x` in the direction of `y`.", 2, accepts="f")
@@ -82,13 +87,13 @@ signbit = function("signbit", "SignBit", "Which have their sign bit set, as -0.0
 
 
 def with_order(*bounds: tuple[float | None, float | None], orders: range = range(4)) -> dict[str, Any]:
-    """The domain and sample of an op whose attr `order` picks one of a family of functions."""
+    """The traits of an op whose attr `order` picks one of a family of functions."""
 
     def sample(draw: Draw) -> tuple[list[np.ndarray], dict[str, Any]]:
         shape = draw.shape()
         return [draw.array(*shape, low=low, high=high) for low, high in bounds], {"order": draw.choice(orders)}
 
-    return {"domain": bounds, "sample": sample}
+    return {"attrs": {"order": Attr("integer", 0, high=MAX_ORDER)}, "domain": bounds, "sample": sample}
 
 
 SINC = elementwise("Sinc", 1, floating, **with_order((None, None)))

@@ -13,13 +13,21 @@ Gather and Scatter index the axes from `axis` on, with one integer array each, a
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tape.errors import user_line
-from tape.ir.schema import Draw, Schema
+from tape.ir.attrs import (
+    FALSE,
+    SIZE,
+    TRUE,
+    Attr,
+)
+from tape.ir.schema import Draw, Schema, Signature
 from tape.ir.types import HALVES, Shape, Type, bool_, broadcast_shapes, float32, int64, type_of
+from tape.ir.validation import NonNegative, need, need_integers
 from tape.ops.arithmetic import cast
 from tape.ops.creation import iota
 from tape.ops.shapes import Flags, align_batch, batch_size, moveaxis, reshaped, with_batch
@@ -65,6 +73,39 @@ def _sample_slice_update(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
     return [x, draw.array(1, attrs["key"][2][1], 2), *starts], attrs | {"add": draw.choice([False, True])}
 
 
+def _validate_slice(first: int, inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    entries = [entry for entry in attrs["key"] if entry is not None]
+    starts = inputs[first:]
+    need(len(entries) == inputs[0].ndim, f"the key has {len(entries)} axes, and the input is {inputs[0]}")
+    need(sum(type(e) is not tuple for e in entries) == len(starts), "the key and the inputs that give starts differ")
+    need(all(t.ndim == 0 for t in starts), "a start must be a scalar")
+    need_integers(starts)
+    for entry, size in zip(entries, inputs[0].shape, strict=True):
+        start, length, step = entry if type(entry) is tuple else (0, 1 if entry == INDEX else entry, 1)
+        ends = (start, start + (length - 1) * step)
+        inside = all(non_negative(length * end) and non_negative(length * (size - 1 - end)) for end in ends)
+        need(step != 0 and non_negative(length) and inside, f"the slice {entry} does not lie in an axis of size {size}")
+
+
+def _slice_bounds(first: int, inputs: Sequence[Type], attrs: dict[str, Any]) -> dict[int, Any]:
+    axes = zip([entry for entry in attrs["key"] if entry is not None], inputs[0].shape, strict=True)
+    return dict(enumerate([n if e == INDEX else n - e + 1 for e, n in axes if type(e) is not tuple], first))
+
+
+def _key_to_file(op: Signature, attrs: dict[str, Any]) -> dict[str, Any]:
+    def named(entry: Any, size: Any) -> Any:
+        if type(entry) is not tuple:
+            return "new" if entry is None else "index" if entry == INDEX else {"length": entry}
+        return "all" if entry == (0, size, 1) else dict(zip(("start", "length", "step"), entry, strict=True))
+
+    sizes = iter(op.inputs[0].shape)
+    return attrs | {"key": tuple(named(entry, entry is None or next(sizes)) for entry in attrs["key"])}
+
+
+def _is_overwrite(op: Signature) -> bool:
+    return not op.attrs["add"]
+
+
 SLICE = Schema(
     "Slice",
     _slice_type,
@@ -73,6 +114,11 @@ SLICE = Schema(
     selects=True,
     keeps_layout=True,
     batch=_batch_slice,
+    reads_part=True,
+    attrs={"key": Attr("slice key")},
+    validate=partial(_validate_slice, 1),
+    index_bounds=partial(_slice_bounds, 1),
+    to_file=_key_to_file,
     sample=_sample_slice,
 )
 SLICE_UPDATE = Schema(
@@ -83,6 +129,11 @@ SLICE_UPDATE = Schema(
     selects=True,
     writes=True,
     batch=_batch_slice_update,
+    attrs={"key": Attr("slice key"), "add": FALSE},
+    validate=partial(_validate_slice, 2),
+    index_bounds=partial(_slice_bounds, 2),
+    to_file=_key_to_file,
+    exact=_is_overwrite,
     sample=_sample_slice_update,
 )
 
@@ -146,8 +197,30 @@ def _sample_scatter(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
     return [x, draw.array(*gathered_shape(x.shape, indices, 1)), *indices], attrs | {"add": draw.choice([False, True])}
 
 
+def _validate_gather(first: int, inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    indices = inputs[first:]
+    need(0 < len(indices) <= inputs[0].ndim - attrs["axis"], f"{inputs[0]} cannot take {len(indices)} index arrays")
+    need_integers(indices)
+
+
+def _gather_bounds(first: int, inputs: Sequence[Type], attrs: dict[str, Any]) -> dict[int, Any]:
+    if 0 in broadcast_shapes(*[t.shape for t in inputs[first:]]):
+        return {}
+    return dict(zip(range(first, len(inputs)), inputs[0].shape[attrs["axis"] :], strict=False))
+
+
 GATHER = Schema(
-    "Gather", _gather_type, kind="movement", linear=[(0,)], selects=True, batch=_batch_gather, sample=_sample_gather
+    "Gather",
+    _gather_type,
+    kind="movement",
+    linear=[(0,)],
+    selects=True,
+    batch=_batch_gather,
+    reads_part=True,
+    attrs={"axis": Attr("axis", 0)},
+    validate=partial(_validate_gather, 1),
+    index_bounds=partial(_gather_bounds, 1),
+    sample=_sample_gather,
 )
 SCATTER = Schema(
     "Scatter",
@@ -157,6 +230,10 @@ SCATTER = Schema(
     selects=True,
     writes=True,
     batch=_batch_scatter,
+    attrs={"axis": Attr("axis", 0), "add": FALSE},
+    validate=partial(_validate_gather, 2),
+    index_bounds=partial(_gather_bounds, 2),
+    exact=_is_overwrite,
     sample=_sample_scatter,
 )
 
@@ -178,6 +255,7 @@ LAST_WRITES = Schema(
     arity=1,
     differentiable=False,
     batch=lambda inputs, batched: last_writes(inputs[0]),
+    validate=lambda inputs, *_: need(inputs[0].ndim and inputs[0].kind in "iu", "it takes integer vectors"),
 )
 
 
@@ -192,6 +270,9 @@ CHECK_INDEX = Schema(
     kind="elementwise",
     arity=1,
     differentiable=False,
+    can_fail=True,
+    attrs={"size": SIZE, "wrap": TRUE, "what": Attr("text", "index")},
+    validate=lambda inputs, *_: need_integers(inputs),
 )
 
 

@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from tape.ir.schema import Draw, Schema
+from tape.ir import dependence
+from tape.ir.attrs import FALSE, TRUE
+from tape.ir.dependence import Reads
+from tape.ir.schema import Draw, Schema, Signature
 from tape.ir.types import HALVES, Shape, Type, broadcast_shapes, float32, promote, real_dtype, type_of
+from tape.ir.validation import NonNegative, need
 from tape.ops.arithmetic import conj
 from tape.ops.creation import iota
 from tape.ops.kinds import dividing
@@ -48,6 +52,7 @@ def stacked(name: str, infer: Any, **traits: Any) -> Schema:
     """An op on stacks of matrices, for which a batch is one more axis of the stack."""
     traits.setdefault("batch", lambda inputs, batched, **attrs: apply(schema, *align_batch(inputs, batched), **attrs))
     traits.setdefault("operands", lambda *types: [working_dtype(*types)] * len(types))
+    traits.setdefault("depends", dependence.stacks(2))
     schema: Schema = Schema(name, infer, **traits)
     return schema
 
@@ -86,12 +91,24 @@ def _batch_system(schema: Schema, inputs: Sequence[Tensor], batched: Flags, attr
     return reshaped(x, x.shape[:-1]) if vector else x
 
 
+def _validate_squares(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    size = inputs[0].shape[-1:]
+    need(all(t.inexact and t.ndim > 1 and t.shape[-2:] == size * 2 for t in inputs), "it takes square float matrices")
+
+
+def _system_depends(op: Signature) -> list[Reads]:
+    """A column of the solution depends on its matrix, and on one column of the right side."""
+    a, b, *factors = dependence.stacks(2, min(op.inputs[1].ndim, 2), 2, 1)(op)
+    return [a, b if len(b) == 1 else (*b[:-1], op.type.ndim - 1), *factors]
+
+
 # The packed factors of one matrix and its pivots, as LAPACK has them.
 LU = Schema(
     "Lu",
     lambda a: (matrices(a, "lu", square=True), type_of(a.shape[:-1], int32)),
     arity=1,
     differentiable=False,
+    validate=_validate_squares,
     sample=lambda draw: ([draw.array(n := draw.size(1), n)], {}),
 )
 
@@ -102,6 +119,10 @@ SOLVE: Schema = Schema(
     operands=lambda a, b, *factors: [working_dtype(a, b)] * 2 + [type_.dtype for type_ in factors],
     linear=[(1,)],
     batch=lambda inputs, batched, **attrs: _batch_system(SOLVE, inputs, batched, attrs),
+    depends=_system_depends,
+    can_fail=True,
+    attrs={"adjoint": FALSE, "check": TRUE},
+    validate=lambda inputs, *_: need(len(inputs) in (2, 4), "it takes a matrix and a right side"),
     sample=lambda draw: _sample_system(draw, "adjoint"),
 )
 
@@ -111,6 +132,9 @@ TRIANGULAR_SOLVE: Schema = stacked(
     arity=2,
     linear=[(1,)],
     batch=lambda inputs, batched, **attrs: _batch_system(TRIANGULAR_SOLVE, inputs, batched, attrs),
+    depends=_system_depends,
+    can_fail=True,
+    attrs={"lower": TRUE, "unit_diagonal": FALSE, "check": FALSE},
     sample=lambda draw: _sample_system(draw, "lower", "unit_diagonal"),
 )
 
@@ -135,8 +159,8 @@ def triangular_solve(a: Tensor, b: Tensor, *, lower: bool) -> Tensor:
     return apply(TRIANGULAR_SOLVE, a, b, lower=lower, unit_diagonal=False)
 
 
-def _on_regular(name: str, infer: Any) -> Schema:
-    return stacked(name, infer, arity=1, sample=lambda draw: ([sample_regular(draw)], {}))
+def _on_regular(name: str, infer: Any, **traits: Any) -> Schema:
+    return stacked(name, infer, arity=1, sample=lambda draw: ([sample_regular(draw)], {}), **traits)
 
 
 def _determinant_type(a: Type) -> Type:
@@ -153,23 +177,27 @@ def _sample_derivative(draw: Draw) -> Sample:
     return [draw.array(*draw.choice([stack, ()]), n, n, low=0.5, high=1) for _ in range(draw.choice([1, 2, 3]))], {}
 
 
-INV = _on_regular("MatrixInverse", lambda a, **attrs: matrices(a, "inv", square=True))
-CHOLESKY = _on_regular("Cholesky", lambda a, **attrs: matrices(a, "cholesky", square=True))
+INV = _on_regular(
+    "MatrixInverse", lambda a, **attrs: matrices(a, "inv", square=True), can_fail=True, attrs={"check": TRUE}
+)
+CHOLESKY = _on_regular(
+    "Cholesky", lambda a, **attrs: matrices(a, "cholesky", square=True), can_fail=True, attrs={"check": TRUE}
+)
 SLOGDET = _on_regular("LogMatrixDeterminant", _slogdet_types)
 # The same from the results of `Lu`. The optimiser puts it in where a program has those anyway.
 FACTORED_SLOGDET = Schema("FactoredSlogdet", lambda lu, pivots: _slogdet_types(lu), listed=False)
 DET = _on_regular("MatrixDeterminant", _determinant_type)
 
 
-def _with_derivatives(name: str) -> Schema:
+def _with_derivatives(name: str, **traits: Any) -> Schema:
     """A function of the first input, differentiated along each of the others. Its derivative takes one input more."""
 
     def infer(a: Type, *directions: Type) -> Type:
         shape = broadcast_shapes(matrices(a, name.lower(), square=True).shape, *[x.shape for x in directions])
         return type_of(shape, working_dtype(a, *directions))
 
-    return stacked(name, infer, linear=[(index,) for index in range(1, 32)], sample=_sample_derivative)
+    return stacked(name, infer, linear=[(index,) for index in range(1, 32)], sample=_sample_derivative, **traits)
 
 
-COFACTORS = _with_derivatives("Cofactors")  # the derivative of `det` in each element
+COFACTORS = _with_derivatives("Cofactors", validate=_validate_squares)  # the derivative of `det` in each element
 EXPM = _with_derivatives("Expm")

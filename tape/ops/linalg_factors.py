@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir import dependence
+from tape.ir.attrs import FALSE, TRUE, Attr
 from tape.ir.schema import Draw, Schema
 from tape.ir.types import Type, complex_dtype, int64, real_dtype, type_of
+from tape.ir.validation import need
 from tape.ops.kinds import dividing, reduction
 from tape.ops.linalg import Sample, matrices, sample_stack, stacked, working_dtype
 from tape.ops.shapes import Flags, batch_size, with_batch
@@ -57,14 +60,31 @@ EIGH = stacked(
     "Eigh",
     _eigh_types,
     arity=1,
+    attrs={"lower": TRUE, "vectors": TRUE},
     sample=lambda draw: ([_sample_separated(draw, True)], {"lower": draw.choice([True, False]), "vectors": True}),
 )
-EIG = stacked("Eig", _eig_types, arity=1, sample=lambda draw: ([_sample_separated(draw, True)], {"vectors": True}))
+EIG = stacked(
+    "Eig",
+    _eig_types,
+    arity=1,
+    attrs={"vectors": TRUE},
+    sample=lambda draw: ([_sample_separated(draw, True)], {"vectors": True}),
+)
 
 # Results: the values, then the left vectors as columns and the right ones as rows, one for each value.
-SVD = stacked("Svd", _svd_types, arity=1, sample=lambda draw: ([_sample_separated(draw)], {"vectors": True}))
+SVD = stacked(
+    "Svd",
+    _svd_types,
+    arity=1,
+    attrs={"vectors": TRUE},
+    sample=lambda draw: ([_sample_separated(draw)], {"vectors": True}),
+)
 QR = stacked(
-    "Qr", _qr_types, arity=1, sample=lambda draw: ([_sample_separated(draw)], {"complete": draw.choice([False, True])})
+    "Qr",
+    _qr_types,
+    arity=1,
+    attrs={"complete": FALSE},
+    sample=lambda draw: ([_sample_separated(draw)], {"complete": draw.choice([False, True])}),
 )
 
 
@@ -90,7 +110,9 @@ PINV: Schema = Schema(
     _pinv_types,
     arity=2,
     operands=lambda a, cutoff: [working_dtype(a), real_dtype(working_dtype(a))],
+    depends=dependence.stacks(2, 0),
     batch=_batch_pinv,
+    validate=lambda inputs, *_: need(inputs[1].shape == inputs[0].shape[:-2], "it takes one cutoff for each matrix"),
     sample=_sample_pinv,
 )
 
@@ -100,4 +122,12 @@ def _sample_norm(draw: Draw) -> Sample:
     return [x], {"axes": draw.choice([(0,), tuple(range(x.ndim))]), "p": draw.choice([2.0, 3.0, 0.5, -1.0])}
 
 
-NORM = reduction("Norm", dividing, complex=False, sample=_sample_norm)  # of real numbers, to a finite power `p`
+# Of real numbers, to a finite power `p`.
+NORM = reduction(
+    "Norm",
+    dividing,
+    attrs={"p": Attr("nonzero", 2.0)},
+    validate=lambda inputs, *_: need(inputs[0].kind != "c", "take the Abs of a complex number first"),
+    sample=_sample_norm,
+    complex=False,
+)

@@ -16,8 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir import dependence
+from tape.ir.attrs import FALSE, MAX_ORDER, Attr
 from tape.ir.schema import Draw, Schema
 from tape.ir.types import Type, bool_, broadcast_shapes, type_of
+from tape.ir.validation import NonNegative, need
 from tape.ops import reductions
 from tape.ops.linalg import Sample, precision, stacked
 from tape.recorder.record import apply
@@ -33,6 +36,14 @@ def _first_type(*types: Type, **attrs: Any) -> Type:
     return types[0].with_shape(broadcast_shapes(*[type_.shape for type_ in types]))
 
 
+def _validate_flagged(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    need(len(inputs) in (2, 3) and inputs[0].inexact and inputs[1].dtype == bool_, "it takes floats and their flags")
+
+
+def _validate_vectors(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    need(inputs[0].ndim and inputs[0].inexact, "it takes vectors of floats")
+
+
 def _marker(name: str, extra: int, choices: dict[str, Sequence[Any]], **traits: Any) -> Schema:
     """An op on a tensor, its flags, and perhaps more tensors. Where nothing is flagged, it is the identity."""
 
@@ -41,7 +52,7 @@ def _marker(name: str, extra: int, choices: dict[str, Sequence[Any]], **traits: 
         inputs = [draw.array(*shape), np.zeros(shape, bool), *[draw.array(*shape) for _ in range(extra)]]
         return inputs, {attr: draw.choice(options) for attr, options in choices.items()}
 
-    return Schema(name, _first_type, kind="elementwise", sample=sample, **traits)
+    return Schema(name, _first_type, kind="elementwise", validate=_validate_flagged, sample=sample, **traits)
 
 
 def _sample_distinct(draw: Draw) -> Sample:
@@ -50,23 +61,42 @@ def _sample_distinct(draw: Draw) -> Sample:
 
 
 # For each pair of different positions, whether their values are one.
-TIES = stacked("Ties", lambda w: type_of((*w.shape, w.shape[-1]), bool_), arity=1, differentiable=False)
+TIES = stacked(
+    "Ties",
+    lambda w: type_of((*w.shape, w.shape[-1]), bool_),
+    arity=1,
+    depends=dependence.stacks(1),
+    differentiable=False,
+    validate=_validate_vectors,
+)
 
 # The values, among which equal ones share their gradient evenly, and then the two probes, which are zeros.
-SHARE = stacked("ShareTies", lambda w: (w, w, w), arity=1, sample=_sample_distinct)
+SHARE = stacked(
+    "ShareTies",
+    lambda w: (w, w, w),
+    arity=1,
+    depends=dependence.stacks(1),
+    validate=_validate_vectors,
+    sample=_sample_distinct,
+)
 
 # `(x, flags[, probe])`: the derivative of this order is unknown. A flagged element that is selected tells the probe.
-GUARD = _marker("Guard", 1, {"order": (1, 2)})
+GUARD = _marker("Guard", 1, {"order": (1, 2)}, attrs={"order": Attr("integer", high=MAX_ORDER)})
 
 # `(x, flags)`: NaN where a flagged element is not zero.
 SPOIL = _marker("Spoil", 0, {}, arity=2, linear=[(0,)])
 
 # `(x, flags, y)`: the derivative in `y` is unknown; but if `lenient`, it is zero where `x` is.
-OPAQUE = _marker("Opaque", 1, {"lenient": (False, True)}, arity=3, linear=[(0,)])
+OPAQUE = _marker("Opaque", 1, {"lenient": (False, True)}, arity=3, linear=[(0,)], attrs={"lenient": FALSE})
 
 # NaN where every input is NaN, and otherwise zero.
 ALL_NAN = Schema(
-    "AllNan", _first_type, kind="elementwise", linear=True, sample=lambda draw: ([draw.array(*draw.shape())], {})
+    "AllNan",
+    _first_type,
+    kind="elementwise",
+    linear=True,
+    validate=lambda inputs, *_: need(all(t.inexact for t in inputs), "it takes floats"),
+    sample=lambda draw: ([draw.array(*draw.shape())], {}),
 )
 
 

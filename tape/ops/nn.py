@@ -6,8 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from tape.ir import dependence
+from tape.ir.attrs import LAST_AXES, LAST_AXIS, Attr
 from tape.ir.schema import Draw, Schema
-from tape.ir.types import HALVES, KINDS, Axes, Type, as_axes, broadcast_shapes, float32, float64, promote, type_of
+from tape.ir.types import (
+    HALVES,
+    KINDS,
+    Axes,
+    Type,
+    as_axes,
+    broadcast_shapes,
+    float32,
+    float64,
+    promote,
+    type_of,
+)
+from tape.ir.validation import NonNegative, need, need_integers
 from tape.ops.indexing import checked_index
 from tape.ops.kinds import elementwise, named, reduction
 from tape.ops.reductions import reduce
@@ -77,7 +91,9 @@ BIAS_ADD = Schema(
     arity=2,
     operands=lambda x, bias: [promote(x, bias)] * 2,
     linear=True,
+    depends=lambda op: [tuple(range(op.type.ndim)), (op.attrs["channel_axis"],)],
     batch=_batch_bias_add,
+    attrs={"channel_axis": Attr("axis", LAST_AXIS)},
     sample=_sample_bias_add,
 )
 
@@ -112,7 +128,9 @@ def _normalising(name: str) -> Schema:
         lambda x, *, axes: type_of(x.shape, real_floating(x)),
         arity=1,
         operands=lambda x: [real_floating(x)],
+        depends=dependence.along_axes,
         batch=batch,
+        attrs={"axes": Attr("axis", LAST_AXES, many=True, unordered=True)},
         sample=sample,
         complex=False,
     )
@@ -169,6 +187,7 @@ CROSS_ENTROPY: Schema = Schema(
     arity=2,
     operands=lambda logits, labels: [_cross_entropy_dtype(logits, labels)] * 2,
     batch=lambda inputs, batched: apply(CROSS_ENTROPY, *align_batch(inputs, batched)),
+    depends=dependence.stacks(1),
     sample=_sample_cross_entropy,
     complex=False,
 )
@@ -198,12 +217,20 @@ def _sample_sparse(draw: Draw) -> Sample:
     return [draw.array(*rows, classes), draw.indices(classes, *rows)], {}
 
 
+def _validate_labels(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    need(inputs[0].ndim, "the logits need an axis of classes")
+    need_integers(inputs[1:])
+
+
 SPARSE_CROSS_ENTROPY = Schema(
     "SparseSoftmaxCrossEntropy",
     _sparse_type,
     arity=2,
     operands=lambda logits, labels: [real_floating(logits), labels.dtype],
+    depends=dependence.stacks(1, 0),
     batch=_batch_sparse,
+    validate=_validate_labels,
+    index_bounds=lambda inputs, _: {1: inputs[0].shape[-1]},
     sample=_sample_sparse,
     complex=False,
 )
@@ -239,6 +266,7 @@ STANDARDIZE = Schema(
     _standardize_types,
     arity=2,
     operands=lambda x, eps: [_statistics_dtype(x)] * 2,
+    depends=lambda op: dependence.stacks(1, min(op.inputs[1].ndim, 1))(op),
     batch=_batch_standardize,
     sample=lambda draw: ([draw.array(*draw.shape(), draw.size(1)), draw.array(low=0.1)], {}),
     complex=False,

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tape.ir.schema import Draw, Schema
+from tape.ir import dependence
+from tape.ir.dependence import Reads
+from tape.ir.schema import Draw, Schema, Signature
 from tape.ir.types import Type, broadcast_shapes, promote, type_of
 from tape.ops.kinds import named
 from tape.ops.shapes import Flags, align_batch, batch_size, matrix_transpose, reshaped
@@ -38,6 +40,14 @@ def _batch_matmul(inputs: Sequence[Tensor], batched: Flags) -> Tensor:
     return reshaped(matmul(*align_batch([a, b], batched)), (size, *_matmul_type(*alone).shape))
 
 
+def _matmul_depends(op: Signature) -> list[Reads]:
+    left, right = (min(x.ndim, 2) for x in op.inputs)
+    a, b = dependence.stacks(left, right)(op)
+    if left == 2:
+        a = (*a[:-2], op.type.ndim - right, dependence.ALL)
+    return [a, b if right == 1 else (*b[:-1], op.type.ndim - 1)]
+
+
 def _sample_matmul(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
     stack, rows, inner, columns = (draw.size() for _ in range(4))
     left = draw.choice([(rows, inner), (inner,), (stack, rows, inner), (2, 1, rows, inner)])
@@ -51,6 +61,7 @@ MATMUL = Schema(
     arity=2,
     operands=lambda a, b: [promote(a, b)] * 2,
     linear=[(0,), (1,)],
+    depends=_matmul_depends,
     batch=_batch_matmul,
     sample=_sample_matmul,
 )

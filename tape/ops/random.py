@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from tape.ir.attrs import (
+    SHAPE,
+)
 from tape.ir.schema import Schema
 from tape.ir.types import Shape, Type, type_of
 from tape.recorder.record import apply
@@ -22,6 +25,7 @@ RANDOM_BITS = Schema(
     arity=1,
     operands=lambda key: [uint64],
     differentiable=False,
+    attrs={"shape": SHAPE},
     batch=lambda inputs, batched, shape: random_bits(inputs[0], shape),
     sample=lambda draw: ([draw.indices(1000, *draw.shape()).astype(uint64)], {"shape": draw.shape()}),
 )

@@ -1,6 +1,7 @@
 """Reductions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tape.ir.schema import Draw, Schema
 from tape.ir.types import Axes, Shape, Type, as_axes, as_dtype, bool_, int64, type_of
+from tape.ir.validation import NonNegative, need
 from tape.ops.arithmetic import cast
 from tape.ops.kinds import dividing, reduction
 from tape.ops.shapes import reshaped
@@ -105,7 +107,10 @@ def _position_reduction(name: str) -> Schema:
         shape = draw.shape(min_rank=1, min_size=1)
         return [draw.array(*shape)], {"axes": (draw.choice(range(len(shape))),)}
 
-    return Schema(name, infer, kind="reduction", arity=1, differentiable=False, sample=sample)
+    def validate(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+        need(len(attrs["axes"]) == 1, "it takes one axis")
+
+    return Schema(name, infer, kind="reduction", arity=1, differentiable=False, validate=validate, sample=sample)
 
 
 ARG_MAX, ARG_MIN = _position_reduction("ArgMax"), _position_reduction("ArgMin")

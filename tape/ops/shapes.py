@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tape.ir.attrs import SHAPE, Attr, Derived
 from tape.ir.schema import Draw, Schema
 from tape.ir.types import Axes, Shape, Type, as_axes, as_shape, broadcast_shapes, promote, type_of
 from tape.recorder.composite_cache import cached_composite, record_cached
@@ -48,6 +49,7 @@ def _reshape_type(x: Type, *, shape: Shape) -> Type:
 RESHAPE = Schema(
     "Reshape",
     _reshape_type,
+    attrs={"shape": SHAPE},
     kind="movement",
     arity=1,
     linear=True,
@@ -100,6 +102,7 @@ def _transpose_type(x: Type, *, axes: tuple[int, ...]) -> Type:
 TRANSPOSE: Schema = Schema(
     "Transpose",
     _transpose_type,
+    attrs={"axes": Attr("axis", Derived("reversed", lambda inputs, _: tuple(range(inputs[0].ndim))[::-1]), many=True)},
     kind="movement",
     arity=1,
     linear=True,
@@ -169,6 +172,7 @@ def _batch_broadcast(inputs: Sequence[Tensor], batched: Flags, shape: Shape) -> 
 BROADCAST = Schema(
     "BroadcastTo",
     _broadcast_type,
+    attrs={"shape": SHAPE},
     kind="movement",
     arity=1,
     linear=True,
@@ -208,6 +212,7 @@ def _sample_concat(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
 CONCAT = Schema(
     "Concat",
     _concat_type,
+    attrs={"axis": Attr("axis", 0)},
     kind="movement",
     operands=lambda *parts: [promote(*parts)] * len(parts),
     linear=True,

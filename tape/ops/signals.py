@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from tape.ir.schema import Draw, Schema
+from tape.ir import dependence
+from tape.ir.dependence import Reads, Window
+from tape.ir.schema import Draw, Schema, Signature
 from tape.ir.types import Type, broadcast_shapes
 from tape.ops.shapes import align_batch
 from tape.recorder.record import apply
@@ -15,6 +17,11 @@ def _dots_type(long: Type, short: Type) -> Type:
     return long.with_shape((*broadcast_shapes(long.shape[:-1], short.shape[:-1]), long.shape[-1] - short.shape[-1] + 1))
 
 
+def _dots_depends(op: Signature) -> list[Reads]:
+    long, short = dependence.stacks(1)(op)
+    return [(*long[:-1], Window(op.type.ndim - 1, op.inputs[1].shape[-1])), short]
+
+
 def _sample_dots(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
     length, stack = draw.size(1), draw.choice([(), (draw.size(),)])
     return [draw.array(*stack, length + draw.size()), draw.array(*draw.choice([(), stack]), length)], {}
@@ -25,6 +32,7 @@ SLIDING_DOTS = Schema(
     _dots_type,
     arity=2,
     linear=[(0,), (1,)],
+    depends=_dots_depends,
     batch=lambda inputs, batched: sliding_dots(*align_batch(inputs, batched)),
     sample=_sample_dots,
 )

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from tape.ir.attrs import LAST_AXIS, Attr
 from tape.ir.schema import Schema
 from tape.ir.types import Type, int64, promote, type_of
+from tape.ir.validation import NonNegative, need
 from tape.ops.regions import flip, picked
 from tape.ops.shapes import Flags, batch_size, reshaped, with_batch
 from tape.recorder.record import apply, as_tensor
@@ -23,6 +25,7 @@ ARG_SORT: Schema = Schema(
     arity=1,
     differentiable=False,
     batch=lambda inputs, batched, axis: apply(ARG_SORT, inputs[0], axis=axis + 1),
+    attrs={"axis": Attr("axis", LAST_AXIS)},
     sample=lambda draw: ([draw.array(draw.size(), draw.size())], {"axis": draw.choice([0, 1])}),
 )
 
@@ -69,6 +72,11 @@ def _batch_search(inputs: Sequence[Tensor], batched: Flags, side: str) -> Tensor
     return apply(SEARCH_SORTED, with_batch(table, batched[0], size), with_batch(values, batched[1], size), side=side)
 
 
+def _validate_search(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    table, values = inputs
+    need(table.ndim and table.shape[:-1] == values.shape[: table.ndim - 1], f"cannot search {table} for {values}")
+
+
 # The table's leading axes, which only batching adds, are the leading axes of the values too.
 SEARCH_SORTED = Schema(
     "SearchSorted",
@@ -77,6 +85,8 @@ SEARCH_SORTED = Schema(
     operands=lambda table, values: [promote(table, values)] * 2,
     differentiable=False,
     batch=_batch_search,
+    attrs={"side": Attr("text", "left")},
+    validate=_validate_search,
     sample=lambda draw: (
         [np.sort(draw.array(draw.size())), draw.array(*draw.shape())],
         {"side": draw.choice(["left", "right"])},

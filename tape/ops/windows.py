@@ -13,8 +13,12 @@ and its gradient in the kernel share these attrs, of which all but `groups` have
 from collections.abc import Sequence
 from typing import Any
 
-from tape.ir.schema import Draw, Schema
+from tape.ir import dependence
+from tape.ir.attrs import AXIS, SHAPE, SIZE, Attr, Derived
+from tape.ir.dependence import Groups, Reads, Window
+from tape.ir.schema import Draw, Schema, Signature
 from tape.ir.types import Shape, Type, promote, type_of
+from tape.ir.validation import NonNegative, need
 from tape.ops.shapes import Flags, batch_size, moveaxis, reshaped, with_batch
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
@@ -93,13 +97,45 @@ def _sample_kernel_gradient(draw: Draw) -> Sample:
     return [x, draw.array(*y.shape)], attrs | {"window": w.shape[:-2]}
 
 
+def _validate_conv(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    x, other = inputs
+    need(3 <= x.ndim == other.ndim <= 5, "it takes one to three spatial axes, and two inputs of one rank")
+    for name in attrs.keys() - {"groups"}:
+        need(len(attrs[name]) == x.ndim - 2, f"{name} needs one entry for each spatial axis")
+    need(non_negative(attrs["groups"] - 1), "groups must be positive")
+    need(all(step > 0 for name in ("spread", "dilation", "stride") for step in attrs[name]), "a step must be positive")
+    if "window" in attrs:
+        kernel = other.with_shape((*attrs["window"], x.shape[-1] // attrs["groups"], other.shape[-1]))
+        geometry = {name: value for name, value in attrs.items() if name != "window"}
+        need(_conv_type(x, kernel, **geometry).shape == other.shape, "its second input has a wrong shape")
+
+
+def _conv_depends(op: Signature) -> list[Reads]:
+    attrs, (_, kernel), channels = op.attrs, op.inputs, op.type.ndim - 1
+    geometry = zip(kernel.shape, *[attrs[name] for name in ("stride", "dilation", "padding", "spread")], strict=False)
+    windows = [
+        Window(axis, n, step, gap, pads[0], spread) for axis, (n, step, gap, pads, spread) in enumerate(geometry, 1)
+    ]
+    return [(0, *windows, Groups(channels, attrs["groups"])), (*[dependence.ALL] * channels, channels)]
+
+
+_STEPS = Attr("integer", Derived("ones", lambda inputs, _: (1,) * (inputs[0].ndim - 2)), many=True, low=1)
+_GEOMETRY = {
+    "groups": Attr("size", 1),
+    **dict.fromkeys(["stride", "dilation", "spread"], _STEPS),
+    "padding": Attr("padding", Derived("zeros", lambda inputs, _: ((0, 0),) * (inputs[0].ndim - 2)), many=True),
+}
+
 CONV = Schema(
     "Conv",
     _conv_type,
     arity=2,
     operands=lambda x, w: [promote(x, w)] * 2,
     linear=[(0,), (1,)],
+    depends=_conv_depends,
     batch=_batch_conv,
+    attrs=_GEOMETRY,
+    validate=_validate_conv,
     sample=_sample_conv,
 )
 
@@ -111,6 +147,8 @@ CONV_KERNEL_GRADIENT: Schema = Schema(
     operands=lambda x, y: [promote(x, y)] * 2,
     linear=[(0,), (1,)],
     batch=lambda inputs, batched, **attrs: _batch_as_groups(CONV_KERNEL_GRADIENT, inputs, batched, **attrs),
+    attrs={"window": SHAPE, **_GEOMETRY},
+    validate=_validate_conv,
     sample=_sample_kernel_gradient,
 )
 
@@ -131,6 +169,16 @@ def _sample_overlap_add(draw: Draw) -> Sample:
     return [frames], {"axis": 1, "length": x.shape[1], "stride": attrs["stride"]}
 
 
+def _validate_frame(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+    shape, stride = inputs[0].shape[attrs["axis"] :], attrs["stride"]
+    length, size = (shape[0], attrs["size"]) if "size" in attrs else (attrs["length"], (*shape, 0)[1])
+    need(
+        non_negative(size - 1) and non_negative(length - size),
+        f"windows of size {size} do not fit a length of {length}",
+    )
+    need("size" in attrs or (length - size) // stride + 1 == shape[0], "the windows do not cover that length")
+
+
 FRAME = Schema(
     "Frame",
     _frame_type,
@@ -139,6 +187,8 @@ FRAME = Schema(
     linear=True,
     selects=True,
     batch=lambda inputs, batched, axis, **attrs: frame(inputs[0], axis + 1, **attrs),
+    attrs={"axis": AXIS, "size": SIZE, "stride": Attr("integer", low=1)},
+    validate=_validate_frame,
     sample=_sample_frame,
 )
 OVERLAP_ADD = Schema(
@@ -148,6 +198,8 @@ OVERLAP_ADD = Schema(
     arity=1,
     linear=True,
     batch=lambda inputs, batched, axis, **attrs: overlap_add(inputs[0], axis + 1, **attrs),
+    attrs={"axis": AXIS, "length": SIZE, "stride": Attr("integer", low=1)},
+    validate=_validate_frame,
     sample=_sample_overlap_add,
 )
 

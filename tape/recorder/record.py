@@ -226,5 +226,5 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
         log.intercept(outer)
 
 
-IDENTITY = Schema("Identity", lambda x: x, kind="elementwise", arity=1, linear=True)
+IDENTITY = Schema("Identity", lambda x: x, kind="elementwise", arity=1, linear=True, exact=True)
 identity = unary(IDENTITY)

@@ -12,18 +12,33 @@ import numpy as np
 
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import TraceError, user_line
+from tape.ir.attrs import FALSE, Attr
 from tape.ir.graph import Graph, Node, ancestors, extract, needed
-from tape.ir.schema import INPUT, Schema, input_node, signature
+from tape.ir.schema import INPUT, Schema, Signature, input_node, signature
 from tape.ir.symbolic_sizes import holds_unknown
-from tape.ir.types import PYTHON_SCALARS, Type
+from tape.ir.types import PYTHON_SCALARS, Type, type_of
 from tape.recorder.log import Log, thread
 from tape.recorder.record import position_of
 from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value
 
+
+def _constant_to_file(op: Signature, attrs: dict[str, Any]) -> dict[str, Any]:
+    weak = {"weak": True} if op.type.weak else {}
+    return {"dtype": op.type.dtype, "value": np.frombuffer(attrs["data"], op.type.dtype)[0]} | weak
+
+
 # A number that is part of the program. It is kept as bytes, since 0.0 == -0.0 and nan != nan.
-CONSTANT = Schema("Const", lambda *, type, data: type, arity=0, differentiable=False)
+CONSTANT = Schema(
+    "Const",
+    lambda *, type, data: type,
+    arity=0,
+    differentiable=False,
+    attrs={"dtype": Attr("dtype", "float64"), "value": Attr("any"), "weak": FALSE},
+    to_file=_constant_to_file,
+    from_file=lambda attrs: constant_attrs(attrs["value"], type_of((), attrs["dtype"], weak=attrs["weak"])),
+)
 
 
 def constant_attrs(number: Any, type_: Type) -> dict[str, Any]:
