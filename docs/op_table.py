@@ -4,6 +4,7 @@ from pathlib import Path
 
 import autodiff as ad
 from gradients.registry import RULES
+from gradients.rules.slopes import zero_gradient
 from tape.ir.schema import Schema
 
 INTRODUCTION = """\
@@ -17,7 +18,7 @@ ops a function records, print `ad.trace(f, *args)`. `make ops` writes this page 
 |---|---|
 | Inputs | The length of `op.inputs`. |
 | Attrs | The op's other arguments, in `op.attrs`. The command `autodiff ops` gives their defaults. |
-| Gradient | The file that holds the gradient function. A dash means that a tape does not follow the result. |
+| Gradient | The file that holds the formula. A dash means that a tape does not follow the result. |
 """
 SECTIONS = {"elementwise": "Elementwise", "reduction": "Reductions", "movement": "Data movement", "other": "Others"}
 
@@ -25,7 +26,9 @@ SECTIONS = {"elementwise": "Elementwise", "reduction": "Reductions", "movement":
 def row(schema: Schema) -> str:
     attrs = ", ".join(f"`{name}`" for name in schema.file_attrs)
     inputs = "varies" if schema.arity is None else schema.arity
-    if schema.name in RULES:
+    if RULES.get(schema.name) is zero_gradient:
+        gradient = "zero"
+    elif schema.name in RULES:
         module = RULES[schema.name].__module__
         gradient = f"[{module.rpartition('.')[2]}](../{module.replace('.', '/')}.py)"
     else:

@@ -12,8 +12,8 @@ from tape.recorder.value import Value
 from tape.variable import Counter
 
 
-class Past:
-    """The end of a forward pass, and the Values from outside that it used.
+class ClosureValues:
+    """The Values that a function's closed-over tensors had in its forward pass. It is an interceptor for its rule.
 
     A rule that uses a tensor which has been written since gets the old Value if that is one of those, and otherwise
     raises. Tensors that the rule itself updates are its state, and so are random generators.

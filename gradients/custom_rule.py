@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from gradients.capture import Transcript
+from gradients.concrete_trace import ConcreteTracer
 from tape import ops
 from tape.errors import GradientError, TraceError
 from tape.ir.graph import Graph
@@ -19,7 +20,20 @@ from tape.recorder.value import Value
 
 SPARE_ORDERS = 4  # that a traced rule serves, beyond those of the transforms around it
 
-Backward = Callable[..., Sequence[Tensor | None]]  # from the results' cotangents to one gradient per source
+
+@dataclass(slots=True)
+class PythonVjp:
+    """A gradient function that has not been traced into a graph.
+
+    Attributes:
+        function: from the results' cotangents to one gradient, or None, for each source.
+        again: makes the same call, with the same rule, on other tensors. The checker isolates a rule with it.
+        first_order_only: `function` may use values that left the library, which no tape can differentiate.
+    """
+
+    function: Callable[..., Sequence[Tensor | None]]
+    again: Callable[..., Sequence[Tensor]]
+    first_order_only: bool = False
 
 
 def is_watched() -> bool:
@@ -65,23 +79,21 @@ def with_gradient(
     name: str,
     results: Sequence[Tensor],
     sources: Sequence[Tensor],
-    backward: Backward,
+    backward: PythonVjp,
     forward: Graph | None = None,
     others: Sequence[Tensor] = (),
-    blind: bool = False,
 ) -> Sequence[Tensor]:
-    """The results, marked to be differentiated by `backward`, and with respect to `others` through `forward`.
-
-    A `backward` that is `blind` may use values that no tape can see into, so it is good for first derivatives only.
-    """
+    """The results, marked to be differentiated by `backward`, and with respect to `others` through `forward`."""
     log = thread.log
     form: Graph | str | None = None
     captured = [Tensor(Value(OPAQUE, backward))]
     # A graph that is run again has other values than those that `backward` closes over, so it must be traced.
-    if log.tracing or (not blind and any(isinstance(listener, Transcript) for listener in log.listeners)):
+    is_replayed = any(isinstance(listener, ConcreteTracer) for listener in log.listeners)
+    if log.tracing or (is_replayed and not backward.first_order_only):
 
         def dense(*grads: Tensor) -> list[Tensor]:
-            return [ops.zeros_like(x) if g is None else g for x, g in zip(sources, backward(*grads), strict=True)]
+            pairs = zip(sources, backward.function(*grads), strict=True)
+            return [ops.zeros_like(x) if g is None else g for x, g in pairs]
 
         try:
             with _deeper(name):
@@ -90,7 +102,8 @@ def with_gradient(
                 raise TraceError(f"the gradient function of {name} updates a tensor, which it cannot do inside a trace")
             form, captured = traced.graph, traced.captured
         except (TraceError, GradientError) as error:
-            form, captured, blind = (str(error), [], True) if log.tracing else (None, captured, True)
-    backward.blind = blind  # type: ignore[attr-defined]
+            backward.first_order_only = True
+            if log.tracing:
+                form, captured = str(error), []
     attrs = {"count": len(results), "sources": len(sources), "forward": forward, "backward": form, "name": name}
     return apply(CUSTOM_GRADIENT, *results, *sources, *others, *captured, **attrs)

@@ -1,4 +1,8 @@
-"""One op's derivative: its rule, with all that the rule may leave out done around it."""
+"""One op's derivative: its gradient rule, and the work around it that rules need not do themselves.
+
+That work is checking what the rule returns, undoing broadcasting and casts, applying masks, and tracing a built-in
+rule into a graph, so that its Python runs once per signature.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from tape.recorder.tracing import graph_of
 from tape.sweep import APPLIES, DROPS, MASKED, MOVES, PLAIN, Cotangent, result_wants
 
 
-class Plan(NamedTuple):
+class TracedVjp(NamedTuple):
     """A built-in rule, traced. The graph takes the op's values at `reads`, then the cotangents and their mask."""
 
     graph: Graph
@@ -28,15 +32,35 @@ class Plan(NamedTuple):
     results: tuple[tuple[int, int, int | None], ...]  # an input, then which outputs are its gradient and its mask
 
 
-class Derivative:
-    """The rule that a signature had when an op was recorded."""
+class TracedJvp(NamedTuple):
+    """A built-in op's tangents, traced. The graph takes the op's values at `reads`, then the tangents and masks."""
 
-    __slots__ = ("is_users", "masking", "plans", "pure", "rule", "selects", "signature", "uses", "version")
+    graph: Graph
+    reads: list[int]
+    produced: list[bool]  # which of the outputs' tangents and masks the graph gives
+
+
+class Derivative:
+    """The gradient rule that a signature had when an op was recorded, with its traced forms.
+
+    Attributes:
+        pure: only built-in rules run, here and in any graph that the op holds, so they can be traced once.
+        is_users: the rule is not one of the library's, so nothing is known of it.
+        vjps, jvps, taylor_graphs: the traced forms, by which inputs and outputs take part.
+        uses: the answers of `use`.
+    """
+
+    __slots__ = (
+        "is_users", "jvps", "masking", "pure", "rule", "selects", "signature", "taylor_graphs", "uses", "version",
+        "vjps",
+    )  # fmt: skip
 
     def __init__(self, signature: Signature, rule: Rule | None) -> None:
         self.signature, self.version = signature, schema.registry_version
         self.rule = rule
-        self.plans: dict[Any, Any] = {}
+        self.vjps: dict[Any, TracedVjp] = {}
+        self.jvps: dict[tuple[bool, ...], TracedJvp] = {}
+        self.taylor_graphs: dict[tuple[bool, ...], Graph] = {}
         self.uses: dict[tuple[int, ...], tuple[Sequence[int], int]] = {}
         built_in = self.rule is not None and is_built_in(self.rule)
         self.pure = built_in and is_pure(signature)
@@ -58,28 +82,28 @@ class Derivative:
         reads: Sequence[int] = range(len(wanted) + len(outputs)) if self.rule else ()
         if self.pure:
             try:
-                plan = self.plan(
+                traced = self.traced_vjp(
                     tuple([min(level, PLAIN) for level in wanted]), tuple([t.inexact for t in outputs]), False
                 )
                 # With several outputs, the formula may depend on which of them will have a cotangent.
-                reads = plan.reads if len(outputs) == 1 else reads
+                reads = traced.reads if len(outputs) == 1 else reads
             except GradientError:
                 self.pure = False  # so it raises again, but only if this gradient is asked for
         self.uses[wanted] = reads, result_wants(self, wanted)
         return self.uses[wanted]
 
-    def plan(self, wanted: tuple[int, ...], arrived: tuple[bool, ...], masked: bool) -> Plan:
+    def traced_vjp(self, wanted: tuple[int, ...], arrived: tuple[bool, ...], masked: bool) -> TracedVjp:
         # Without a mask to pass on or to start, what the inputs want of masks makes no difference.
         simple = wanted if masked or self.selects else tuple([min(level, PLAIN) for level in wanted])
         key = (simple, arrived, masked)
-        plan = self.plans.get(key)
-        if plan is None:
-            plan = self.plans[key] = self._trace(*key)
+        traced = self.vjps.get(key)
+        if traced is None:
+            traced = self.vjps[key] = self._trace(*key)
         if arrived == (True,) and not masked:
-            self.plans[wanted] = plan  # the usual case gets a key that is quicker to look up
-        return plan
+            self.vjps[wanted] = traced  # the usual case gets a key that is quicker to look up
+        return traced
 
-    def _trace(self, wanted: tuple[int, ...], arrived: tuple[bool, ...], masked: bool) -> Plan:
+    def _trace(self, wanted: tuple[int, ...], arrived: tuple[bool, ...], masked: bool) -> TracedVjp:
         signature = self.signature
         count = len(signature.inputs) + len(signature.outputs)
         results: list[tuple[int, int, int | None]] = []
@@ -88,7 +112,7 @@ class Derivative:
             mask = arguments[-1] if masked else None
             cotangents = spread([(grad, mask) for grad in arguments[count:]], arrived)
             flat: list[Tensor] = []
-            for index, (grad, new_mask) in self.pull(arguments[:count], wanted, cotangents):
+            for index, (grad, new_mask) in self.vjp(arguments[:count], wanted, cotangents):
                 results.append((index, len(flat), None if new_mask is None else len(flat) + 1))
                 flat += [grad] if new_mask is None else [grad, new_mask]
             return flat
@@ -99,9 +123,9 @@ class Derivative:
         graph = graph.pruned([*reads, *range(count, graph.arity)])
         if not graph.body:  # such as Add's: the sweep then takes the results straight from the arguments
             results = [(i, graph.outputs[grad], None if m is None else graph.outputs[m]) for i, grad, m in results]
-        return Plan(graph, tuple(reads), tuple(results))
+        return TracedVjp(graph, tuple(reads), tuple(results))
 
-    def pull(
+    def vjp(
         self, values: Sequence[Tensor], wanted: Sequence[int], cotangents: Sequence[Cotangent | None]
     ) -> list[tuple[int, Cotangent]]:
         """Run the rule on the op's inputs and outputs, and give each wanted input its cotangent."""

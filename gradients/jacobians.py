@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from gradients.forward.jvp import push_forward
-from gradients.reverse.tape import Function, holding, record_on_tape
+from gradients.reverse.tape import Function, record_on_tape, with_others_fixed
 from tape import ops
 from tape.errors import TraceError
 from tape.ir.graph import Graph
@@ -16,7 +16,7 @@ from tape.transforms.mapping import map_flat
 
 def of_first(graph: Graph, arguments: Sequence[Tensor], count: int) -> Function:
     """A graph as a function of its first `count` arguments."""
-    return holding(replay(graph), arguments, [index < count for index in range(len(arguments))])
+    return with_others_fixed(replay(graph), arguments, [index < count for index in range(len(arguments))])
 
 
 def best_mode(inputs: Sequence[Type], outputs: Sequence[Type], mode: str) -> str:

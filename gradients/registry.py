@@ -48,6 +48,10 @@ R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
 
+# Forward mode transposes an op's gradient rule, unless the op has one of these:
+# `(signature, inputs, their tangents)` to the outputs' tangents. None is a zero tangent.
+JVP_RULES: dict[Schema, Rule] = {}
+
 
 _BUILT_IN: dict[int, Rule] = {}  # by id, since a user's callable need not be hashable
 
@@ -78,6 +82,16 @@ def register_gradient(*names: str) -> Callable[[R], R]:
         thread.log.sync()  # ops that open tapes have recorded keep the rule that they had
         RULES.update(dict.fromkeys(names, rule))
         registry_changed()
+        return rule
+
+    return register
+
+
+def register_jvp(*schemas: Schema) -> Callable[[R], R]:
+    """Give built-in ops a forward rule of their own. It is used only while their gradient rule is the built-in one."""
+
+    def register(rule: R) -> R:
+        JVP_RULES.update(dict.fromkeys(schemas, rule))
         return rule
 
     return register

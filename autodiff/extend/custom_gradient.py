@@ -11,9 +11,9 @@ import numpy as np
 
 from autodiff.containers.structure import flatten_any
 from autodiff.containers.trees import flatten, is_array
-from gradients.capture import transcribe
-from gradients.closure_values import Past
-from gradients.custom_rule import followed_now, is_watched, with_gradient
+from gradients.closure_values import ClosureValues
+from gradients.concrete_trace import trace_concrete
+from gradients.custom_rule import PythonVjp, followed_now, is_watched, with_gradient
 from gradients.derivative import fit
 from gradients.flags import spread
 from gradients.rule_checks import checked, rule_line, takes_one
@@ -67,7 +67,7 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
             plain = flat(*map(ops.copy, inputs))
             return returned[0].unflatten(plain)
         escapes: list[bool] = []
-        results, graph, used = transcribe(flat, inputs, followed_now(), on_escape=lambda: escapes.append(True))
+        results, graph, used = trace_concrete(flat, inputs, followed_now(), on_escape=lambda: escapes.append(True))
         nesting, rule = returned
         if results and any(x.type.inexact for x in inputs) and not any(x.type.inexact for x in results):
             raise GradientError(
@@ -83,9 +83,9 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
         count = len(inputs) + len(variables or ())
         sources, others = used[:count], used[count:]
         backward = _UserBackward(name, rule, nesting, structure, places, sources, results, variables)
-        backward.again, backward.past = again, Past(name, [used[i]._value for i in range(len(inputs), len(used))])
+        backward.closure_values = ClosureValues(name, [x._value for x in used[len(inputs) :]])
         body, inputs = (graph, others) if len(closed) > len(variables or ()) else (None, [])
-        marked = with_gradient(name, results, sources, backward, body, inputs, blind=bool(escapes))
+        marked = with_gradient(name, results, sources, PythonVjp(backward, again, bool(escapes)), body, inputs)
         return nesting.unflatten(marked)
 
     return wrapper
@@ -110,8 +110,7 @@ def _takes_variables(rule: Callable[..., Any]) -> bool:
 class _UserBackward:
     """The function that a `custom_gradient` returned, over flat lists and with its results checked."""
 
-    again: Callable[..., list[Tensor]]  # the same call on other tensors, with which the checker isolates a rule
-    past: Past
+    closure_values: ClosureValues
 
     def __init__(
         self,
@@ -133,7 +132,7 @@ class _UserBackward:
         named = {} if self.variables is None else {"variables": self.variables}
         rule = functools.partial(self.rule, **named)
         several = isinstance(cotangent, tuple | list) and not takes_one(rule)
-        returned = self.past.call(rule, cotangent if several else [cotangent])
+        returned = self.closure_values.call(rule, cotangent if several else [cotangent])
         extra: Sequence[Any] = []
         if self.variables is not None:
             is_pair = isinstance(returned, tuple | list) and len(returned) == 2

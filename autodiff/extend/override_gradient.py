@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gradients.custom_rule import is_watched, with_gradient
+from gradients.custom_rule import PythonVjp, is_watched, with_gradient
 from gradients.derivative import Derivative
 from gradients.registry import Rule, op_schema
 from tape.ir.schema import Signature
@@ -32,10 +32,10 @@ def override_gradient(name: str, rule: Rule) -> AbstractContextManager[None]:
         values = [x._value for x in (*inputs, *results)]
 
         def backward(*grads: Tensor) -> list[Tensor | None]:
-            pulled = Derivative(signature, rule).pull(
+            pairs = Derivative(signature, rule).vjp(
                 list(map(Tensor, values)), [PLAIN] * len(inputs), [(g, None) for g in grads]
             )
-            gradients = {index: grad for index, (grad, _) in pulled}
+            gradients = {index: grad for index, (grad, _) in pairs}
             return [gradients.get(index) for index in range(len(inputs))]
 
         def again(*tensors: Tensor) -> Sequence[Tensor]:
@@ -43,8 +43,7 @@ def override_gradient(name: str, rule: Rule) -> AbstractContextManager[None]:
                 result = apply(signature.schema, *tensors, **signature.attrs)
             return [result] if signature.items is None else result
 
-        backward.again = again  # type: ignore[attr-defined]
-        marked = with_gradient(name, results, inputs, backward)
+        marked = with_gradient(name, results, inputs, PythonVjp(backward, again))
         return marked[0] if signature.items is None else marked
 
     return intercepting(interceptor)

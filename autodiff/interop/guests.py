@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any
 
 from autodiff.containers.trees import Structure, flatten, flatten_any
-from gradients.capture import transcribe
+from gradients.concrete_trace import trace_concrete
 from gradients.flags import spread
 from tape import ops
 from tape.ir.graph import Graph
@@ -34,7 +34,7 @@ class Guest:
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if self.graph is not None:
             return call(self.graph, [*inputs, *self.constants])
-        results, self.graph, used = transcribe(self._first, inputs)
+        results, self.graph, used = trace_concrete(self._first, inputs)
         self.constants = used[len(inputs) :]
         return results
 

@@ -23,7 +23,7 @@ from backends.passes.algebra import optimised
 from backends.passes.simplify import simplified
 from backends.xla.lowering import lower, pinned_settings, with_flag
 from gradients.flags import spread
-from gradients.reverse.tape import Function, pulled
+from gradients.reverse.tape import Function, vjp_function
 from tape import ops
 from tape.errors import TraceError
 from tape.ir.types import KINDS, as_dtype, type_of
@@ -144,7 +144,9 @@ def _transpose(cotangents: Sequence[Any], *arguments: Any, call: _Call) -> list[
     arrived = list(map(_carries, cotangents))
     outputs = [jax.core.ShapedArray(x.aval.shape, x.aval.dtype) for x in compress(arguments, linear)]
     # JAX's complex cotangents are the conjugates of ours.
-    gradients = _Call(pulled(function, needs, arrived), outputs)(*inputs, *map(jnp.conj, compress(cotangents, arrived)))
+    gradients = _Call(vjp_function(function, needs, arrived), outputs)(
+        *inputs, *map(jnp.conj, compress(cotangents, arrived))
+    )
     return spread(list(map(jnp.conj, gradients)), linear)
 
 

@@ -194,7 +194,7 @@ class _Function(Foreign):
         """Some of the results as a function of some of the inputs."""
         return lambda *given: list(compress(self.run(*spread(given, varying, inputs)), kept))
 
-    def pull(self, inputs: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any]) -> list[Any]:
+    def vjp(self, inputs: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any]) -> list[Any]:
         count, arrived = len(inputs), [grad is not None for grad in grads]
 
         def backward(*arrays: Any) -> list[Any]:
@@ -203,12 +203,12 @@ class _Function(Foreign):
 
         specs = [*self.specs, *compress(self.results, arrived)]
         try:
-            function = self._derive(("pull", *needs, *arrived), backward, specs)
+            function = self._derive(("vjp", *needs, *arrived), backward, specs)
         except Exception as error:
             raise GradientError(f"JAX cannot differentiate {self.name} in reverse mode: {error}") from error
         return spread(function(*inputs, *compress(grads, arrived)), needs)
 
-    def push(self, inputs: Sequence[Tensor], tangents: Sequence[Any]) -> list[Any]:
+    def jvp(self, inputs: Sequence[Tensor], tangents: Sequence[Any]) -> list[Any]:
         count, present = len(inputs), [tangent is not None for tangent in tangents]
         inexact = [type_.inexact for type_ in self.outputs]
 

@@ -11,7 +11,7 @@ from autodiff.interop.guests import Guest
 from autodiff.transforms.calls import wraps
 from autodiff.transforms.flat import mapped, pushed
 from gradients.flags import spread
-from gradients.reverse.tape import Function, pulled
+from gradients.reverse.tape import Function, vjp_function
 from tape import ops
 from tape.ir.types import HOST
 
@@ -59,7 +59,7 @@ def _function(torch: Any) -> Any:
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             inputs, needs, arrived = ctx.saved_tensors, ctx.needs_input_grad[1:], list(map(_is_inexact, grads))
-            results = Autodiff.apply(pulled(ctx.function, needs, arrived), *inputs, *compress(grads, arrived))
+            results = Autodiff.apply(vjp_function(ctx.function, needs, arrived), *inputs, *compress(grads, arrived))
             return None, *spread([g.to(x.device) for g, x in zip(results, compress(inputs, needs), strict=True)], needs)
 
         @staticmethod

@@ -14,7 +14,7 @@ from autodiff.containers.structure import Structure, flatten_any
 from autodiff.containers.trees import flatten, ravel, tree_map
 from autodiff.transforms.calls import FlatCall, wraps
 from autodiff.transforms.control_flow import cond, while_loop
-from gradients.capture import transcribe
+from gradients.concrete_trace import trace_concrete
 from gradients.forward.jvp import push_forward
 from gradients.jacobians import of_first
 from gradients.reverse.tape import Function
@@ -180,7 +180,7 @@ def _as_root(equations: Function, x: Sequence[Tensor], tol: float | None = None)
             )
         return [ops.cast(result, vector.dtype)]
 
-    graph, arguments = transcribe(residual, [vector])[1:]
+    graph, arguments = trace_concrete(residual, [vector])[1:]
     if tol is not None and vector.size:
         with paused(*thread.log.listeners):
             vector = _verified(of_first(graph, list(map(ops.stop_gradient, arguments)), 1), vector, tol)

@@ -6,7 +6,7 @@ derivative along each row of the Jacobian of `x`, summed over the rows. Both com
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
@@ -15,13 +15,14 @@ from autodiff.containers.trees import settled
 from autodiff.debug.single_ops import as_graph
 from autodiff.structured.series import expand
 from autodiff.transforms.calls import Argnums, FlatCall, wraps
-from autodiff.transforms.jacobians import transcribed
-from gradients.capture import staged
+from autodiff.transforms.jacobians import trace_call
+from gradients.activity import active_nodes
+from gradients.concrete_trace import staged
 from gradients.flags import spread
 from tape import ops
-from tape.ir.graph import Graph
+from tape.ir.graph import Graph, Node
 from tape.ir.schema import ITEM, Signature
-from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, scan
+from tape.ops.control import scan
 from tape.ops.shapes import align_batch
 from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
@@ -41,7 +42,7 @@ def laplacian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]
         call = FlatCall(f, args, kwargs, argnums, False)
         if any(x.type.kind == "c" for x in call.leaves):
             raise TypeError("a Laplacian needs real arguments. Pass the real and imaginary parts separately.")
-        results = staged(_laplacian, *transcribed(call)[1:], len(call.leaves))
+        results = staged(_laplacian, *trace_call(call)[1:], len(call.leaves))
         return call.result.unflatten(settled(results))
 
     return wraps(f, "laplacian", evaluate, argnums)
@@ -74,14 +75,15 @@ class _Jet(NamedTuple):
 
 
 def _laplacian(graph: Graph, arguments: Sequence[Tensor], count: int) -> Sequence[Tensor]:
-    total, varying = sum(x.size for x in arguments[:count]), _varying(graph, count)
-    widest = max([type_.size for position in varying for type_ in graph.nodes[position][0].outputs], default=0)
+    total = sum(x.size for x in arguments[:count])
+    active = active_nodes(graph, [index < count for index in range(graph.arity)])
+    widest = max([type_.size for position in active for type_ in graph.nodes[position][0].outputs], default=0)
     length = max(1, MAX_ELEMENTS // max(widest, 1))
     if total <= length:
-        return _over_directions(graph, arguments, count, varying, 0, total)
+        return _over_directions(graph, arguments, count, active, 0, total)
 
     def add_chunk(*carried: Tensor) -> list[Tensor]:
-        parts = _over_directions(graph, arguments, count, varying, carried[-1] * length, length)
+        parts = _over_directions(graph, arguments, count, active, carried[-1] * length, length)
         return [x + part for x, part in zip(carried, parts, strict=False)]
 
     zeros, chunks = [ops.filled(0, type_) for type_ in graph.output_types], ops.iota(-(-total // length))
@@ -89,48 +91,39 @@ def _laplacian(graph: Graph, arguments: Sequence[Tensor], count: int) -> Sequenc
     return scan(body, zeros, [chunks], captured, chunks.size)
 
 
-def _varying(graph: Graph, count: int) -> set[int]:
-    """The nodes through which a derivative passes from the first `count` inputs to the outputs."""
-    reached = set(range(count))
-    for position, (signature, *operands) in enumerate(graph.nodes):
-        if signature.differentiable or (signature.schema is ITEM and signature.type.inexact):
-            if not reached.isdisjoint(operands):
-                reached.add(position)
-    wanted = reached.intersection(graph.outputs)
-    for position in sorted(reached, reverse=True):
-        if position in wanted:
-            signature, *operands = graph.nodes[position]
-            replaced = signature.attrs["count"] if signature.schema in (CHECKPOINT, CUSTOM_GRADIENT) else 0
-            wanted.update(reached.intersection(operands[replaced:]))
-    return wanted
-
-
 def _over_directions(
-    graph: Graph, arguments: Sequence[Tensor], count: int, varying: set[int], first: Any, length: int
+    graph: Graph, arguments: Sequence[Tensor], count: int, active: set[int], first: Any, length: int
 ) -> list[Tensor]:
     """The sum of the outputs' second derivatives in `length` elements of the inputs, from element `first` on."""
-    values: list[Any] = list(arguments)
-    jets: dict[int, Any] = {}
+    jets: list[_Jet | None] = [None] * len(arguments)
     for position, (x, end) in enumerate(zip(arguments, accumulate(x.size for x in arguments[:count]), strict=False)):
         place = ops.move(ops.reshaped(ops.iota(x.size), x.shape) + (end - x.size - first), x.device)
         rows = ops.reshaped(ops.iota(length), (length, *[1] * x.ndim)) == place
         seed = _Rows(ops.cast(rows, x.dtype), ops.cast((place >= 0) & (place < length), x.dtype))
         jets[position] = _Jet(seed, None, None)
-    for position, (signature, *operands) in enumerate(graph.nodes[graph.arity :], graph.arity):
-        inputs, given = [values[p] for p in operands], [jets.get(p) for p in operands]
-        values.append(REPLAY.add((signature, *inputs)))
-        if position not in varying or not any(given):
-            continue
-        if signature.schema is ITEM:
-            jets[position] = jets[operands[0]][signature.attrs["index"]]
-        else:
-            results = _step(signature, inputs, given)
-            jets[position] = results[0] if signature.items is None else results
-    found = [jets[p].laplacian if jets.get(p) else None for p in graph.outputs]
+    emitter = _JetEmitter(position in active for position in range(graph.arity, len(graph.nodes)))
+    found = [jet and jet.laplacian for _, jet in graph.emit(emitter, list(zip(arguments, jets, strict=True)))]
     return [ops.filled(0, type_) if x is None else x for x, type_ in zip(found, graph.output_types, strict=True)]
 
 
-def _step(signature: Signature, values: Sequence[Tensor], jets: Sequence[_Jet | None]) -> list[_Jet | None]:
+class _JetEmitter:
+    """An emitter whose results are pairs: a value, and its jet or None. `active` has a flag for each node in turn."""
+
+    def __init__(self, active: Iterator[bool]) -> None:
+        self.active = active
+
+    def add(self, node: Node) -> tuple[Any, Any]:
+        signature, inputs, jets = node[0], [x for x, _ in node[1:]], [jet for _, jet in node[1:]]
+        value = REPLAY.add((signature, *inputs))
+        if not next(self.active) or not any(jets):
+            return value, None
+        if signature.schema is ITEM:
+            return value, jets[0][signature.attrs["index"]]
+        results = _op_jets(signature, inputs, jets)
+        return value, results[0] if signature.items is None else results
+
+
+def _op_jets(signature: Signature, values: Sequence[Tensor], jets: Sequence[_Jet | None]) -> list[_Jet | None]:
     op = as_graph(signature)
 
     def along(tangents: Sequence[Tensor | None], order: int) -> list[Any]:

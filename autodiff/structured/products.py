@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff.structured.series import expand
-from autodiff.structured.series_loops import filled
 from backends.passes.simplify import simplified
-from gradients.capture import transcribe
+from gradients.concrete_trace import trace_concrete
+from gradients.forward.control import filled
 from gradients.jacobians import of_first
 from gradients.reverse.tape import Function, pull_back
 from tape import ops
@@ -51,7 +51,7 @@ class Problem(NamedTuple):
             return pull_back(function, x, every, [ops.filled(1, self.graph.output_types[0])])
 
         def forward(*seeds: Tensor) -> list[Tensor]:
-            _, graph, inputs = transcribe(differentiated, point)
+            _, graph, inputs = trace_concrete(differentiated, point)
             return [filled(series)[1] for series in expand(graph, list(zip_longest(inputs, seeds)), 1)]
 
         def reverse(*seeds: Tensor) -> Any:

@@ -14,18 +14,18 @@ from itertools import compress
 from math import comb, factorial
 from typing import Any, NamedTuple
 
-from autodiff.structured.series_loops import LOOPS, Series, filled
 from backends.passes.simplify import is_zeros, simplified
-from gradients.capture import transcribe
+from gradients.concrete_trace import trace_concrete
 from gradients.derivative import derivative_of
 from gradients.flags import spread
+from gradients.forward.control import Series, filled, through_control_flow
 from gradients.forward.jvp import push_forward
 from tape import ops
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import ITEM, Signature
 from tape.ir.types import OPAQUE, PYTHON_SCALARS
 from tape.ops.arithmetic import DIV, MUL
-from tape.ops.control import AFTER
+from tape.ops.control import AFTER, COND, SCAN, WHILE
 from tape.ops.linalg import COFACTORS, DET, EXPM, INV
 from tape.recorder.record import IDENTITY, apply, record
 from tape.recorder.replay import REPLAY
@@ -41,7 +41,7 @@ def expand(graph: Graph, inputs: Sequence[Series], order: int) -> list[Series]:
     return [[expansion.derivative(term, k) for k in range(order + 1)] for term in outputs]
 
 
-class _Step:
+class _OpCall:
     """One application of an op. `known[k]` holds derivative `k` of each of its results."""
 
     __slots__ = ("horizon", "known", "operands", "signature", "tangents", "varies")
@@ -53,37 +53,37 @@ class _Step:
 
 
 class _Term(NamedTuple):
-    """Derivative number `shift` of one result of a step, as a function of time in its own right."""
+    """Derivative number `shift` of one result of a call, as a function of time in its own right."""
 
-    step: _Step
+    call: _OpCall
     output: int = 0
     shift: int = 0
 
     @property
     def varies(self) -> bool:
-        step = self.step
-        return step.varies and (step.signature is None or step.signature.outputs[self.output].inexact)
+        call = self.call
+        return call.varies and (call.signature is None or call.signature.outputs[self.output].inexact)
 
     def derivative(self, order: int) -> _Term:
         return self._replace(shift=self.shift + order)
 
 
 def _leaf(series: Series) -> _Term:
-    step = _Step(None, (), any(x is not None for x in series[1:]))
-    step.known = {k: [x] for k, x in enumerate(series)}
-    return _Term(step)
+    call = _OpCall(None, (), any(x is not None for x in series[1:]))
+    call.known = {k: [x] for k, x in enumerate(series)}
+    return _Term(call)
 
 
-# Work that yields each (step, order) that it has to wait for. Recursion would overflow on a long graph.
-Work = Generator[tuple[_Step, int], None, Any]
+# Work that yields each (call, order) that it has to wait for. Recursion would overflow on a long graph.
+Work = Generator[tuple[_OpCall, int], None, Any]
 
 
 def _get(term: _Term | None, order: int) -> Work:
     if term is None or (order + term.shift and not term.varies):
         return None
-    if order + term.shift not in term.step.known:
-        yield term.step, order + term.shift
-    return term.step.known[order + term.shift][term.output]
+    if order + term.shift not in term.call.known:
+        yield term.call, order + term.shift
+    return term.call.known[order + term.shift][term.output]
 
 
 def _get_all(terms: Iterable[_Term | None], order: int) -> Work:
@@ -102,29 +102,29 @@ class _Expansion:
 
     def __init__(self, order: int) -> None:
         self.order = order
-        self.horizon = order  # up to which order a new step's operands are sure not to depend on the step
-        self.steps: dict[Node, _Step] = {}
+        self.horizon = order  # up to which order a new call's operands are sure not to depend on the call
+        self.calls: dict[Node, _OpCall] = {}
         self.constants: dict[Any, _Term] = {}
 
     def add(self, node: Node) -> _Term:
         signature, *operands = node
         if signature.schema is ITEM:
-            return _Term(operands[0].step, signature.attrs["index"])
+            return _Term(operands[0].call, signature.attrs["index"])
         if signature.schema in (IDENTITY, AFTER):
             return operands[0]
         if signature.schema is MUL and operands[0].shift and (regrouped := self._regrouped(signature, *operands)):
             return regrouped
-        if node not in self.steps:
+        if node not in self.calls:
             varies = signature.differentiable and any(term.varies for term in operands)
-            self.steps[node] = _Step(signature, operands, varies, self.horizon)
-        return _Term(self.steps[node])
+            self.calls[node] = _OpCall(signature, operands, varies, self.horizon)
+        return _Term(self.calls[node])
 
     def _regrouped(self, outer: Signature, tangent: _Term, slope: _Term) -> _Term | None:
         """`dx * (a * b)` as `(dx * a) * b`. For `tanh`, `dx * a` exists already, which saves a third of the work."""
-        inner = slope.step.signature
+        inner = slope.call.signature
         if slope.shift or inner is None or inner.schema is not MUL or derivative_of(inner).is_users:
             return None
-        a, b = slope.step.operands
+        a, b = slope.call.operands
         if outer.inputs != (outer.type, outer.type) or inner.inputs[1] is not outer.type:
             return None
         if not a.varies:
@@ -135,51 +135,51 @@ class _Expansion:
         stack: list[tuple[Any, int, Work]] = [(None, order, _get(term, order))]
         while True:
             try:
-                step, k = next(stack[-1][2])
-                stack.append((step, k, self._work(step, k)))
+                call, k = next(stack[-1][2])
+                stack.append((call, k, self._work(call, k)))
             except StopIteration as finished:
-                step, k, _ = stack.pop()
-                if step is None:
+                call, k, _ = stack.pop()
+                if call is None:
                     return finished.value
-                step.known[k] = finished.value
+                call.known[k] = finished.value
 
-    def _work(self, step: _Step, order: int) -> Work:
-        signature = step.signature
+    def _work(self, call: _OpCall, order: int) -> Work:
+        signature = call.signature
         if signature is None:
             return [None]
-        found = yield from _get_all(step.operands, 0)
+        found = yield from _get_all(call.operands, 0)
         values = [ops.filled(0, type_) if x is None else x for x, type_ in zip(found, signature.inputs, strict=True)]
         if order == 0:
             results = _recorded(signature, values)
             # XLA would compute a `sin` again in each derivative that uses it, which adds a quarter at order 4.
-            shared = self.order > 2 and step.varies and not signature.schema.linear and signature.nbytes >= 4096
+            shared = self.order > 2 and call.varies and not signature.schema.linear and signature.nbytes >= 4096
             return [apply(AFTER, x) for x in results] if shared else results
-        if signature.schema in LOOPS:
-            return (yield from _through_loop(step, values, order))
-        varying = {index for index, term in enumerate(step.operands) if term.varies}
+        if signature.schema in (SCAN, COND, WHILE):
+            return (yield from _through_loop(call, values, order))
+        varying = {index for index, term in enumerate(call.operands) if term.varies}
         groups = _linear_groups(signature)
         for group in filter(varying.issubset, groups):
-            return _linear(signature, group, values, (yield from _get_all(step.operands, order)))
+            return _linear(signature, group, values, (yield from _get_all(call.operands, order)))
         if groups == [(0,), (1,)]:
-            left = yield from _get_series(step.operands[0], order + 1)
-            right = yield from _get_series(step.operands[1], order + 1)
+            left = yield from _get_series(call.operands[0], order + 1)
+            right = yield from _get_series(call.operands[1], order + 1)
             return [_leibniz(lambda a, b: record(signature, [a, b]), left, right)]
         if groups and signature.schema is DIV:
-            return [(yield from _quotient(step, order))]
+            return [(yield from _quotient(call, order))]
         if groups and len(values) == 1 and signature.schema is EXPM and order > 2:
-            return [_exponential([*values, *(yield from _get_series(step.operands[0], order + 1))[1:]])]
+            return [_exponential([*values, *(yield from _get_series(call.operands[0], order + 1))[1:]])]
         if groups and len(values) == 1 and signature.schema is COFACTORS and order > 3:
-            return (yield from _get_all(graph_of(_cofactors, signature.inputs).emit(self, step.operands), order))
-        return (yield from _get_all(self._tangents(step, values), order - 1))
+            return (yield from _get_all(graph_of(_cofactors, signature.inputs).emit(self, call.operands), order))
+        return (yield from _get_all(self._tangents(call, values), order - 1))
 
-    def _tangents(self, step: _Step, values: Sequence[Tensor]) -> list[_Term | None]:
+    def _tangents(self, call: _OpCall, values: Sequence[Tensor]) -> list[_Term | None]:
         """The first derivative of each result, as the op's rule gives it."""
-        if step.tangents is None:
-            varying = tuple(term.varies for term in step.operands)
-            graph, extras = _tangent_graph(step.signature, values, varying)
-            shifted = [term.derivative(1) for term in compress(step.operands, varying)]
-            step.tangents = _unless_zero(graph, graph.emit(self, [*step.operands, *shifted, *map(self._fixed, extras)]))
-        return step.tangents
+        if call.tangents is None:
+            varying = tuple(term.varies for term in call.operands)
+            graph, extras = _tangent_graph(call.signature, values, varying)
+            shifted = [term.derivative(1) for term in compress(call.operands, varying)]
+            call.tangents = _unless_zero(graph, graph.emit(self, [*call.operands, *shifted, *map(self._fixed, extras)]))
+        return call.tangents
 
     def _fixed(self, x: Tensor) -> _Term:
         """What a user's rule brought in. Equal numbers must be one term, or no node that uses them is shared."""
@@ -220,11 +220,11 @@ def _tangent_graph(
 
     derivative, types = derivative_of(signature), list(compress(signature.inputs, present))
     if not derivative.pure:  # a user's rule runs on every call, and may read values
-        _, graph, used = transcribe(tangents, [*values, *[ops.filled(0, type_) for type_ in types]])
+        _, graph, used = trace_concrete(tangents, [*values, *[ops.filled(0, type_) for type_ in types]])
         return graph, used[len(values) + len(types) :]
-    if ("taylor", present) not in derivative.plans:
-        derivative.plans["taylor", present] = graph_of(tangents, [*signature.inputs, *types])
-    return derivative.plans["taylor", present], []
+    if present not in derivative.taylor_graphs:
+        derivative.taylor_graphs[present] = graph_of(tangents, [*signature.inputs, *types])
+    return derivative.taylor_graphs[present], []
 
 
 def _unless_zero(graph: Graph, results: Sequence[Any]) -> list[Any]:
@@ -243,26 +243,25 @@ def _leibniz(product: Callable[[Tensor, Tensor], Tensor], left: Series, right: S
     return reduce(operator.add, [x if w == 1 else float(w) * x for w, x in sums.items()]) if sums else None
 
 
-def _quotient(step: _Step, order: int) -> Work:
+def _quotient(call: _OpCall, order: int) -> Work:
     """Leibniz's formula for `quotient * divisor`, solved for the quotient's last derivative."""
-    top = yield from _get(step.operands[0], order)
-    divisor = yield from _get_series(step.operands[1], order + 1)
-    rest = _leibniz(operator.mul, [*(yield from _get_series(_Term(step), order)), None], divisor)
+    top = yield from _get(call.operands[0], order)
+    divisor = yield from _get_series(call.operands[1], order + 1)
+    rest = _leibniz(operator.mul, [*(yield from _get_series(_Term(call), order)), None], divisor)
     if top is None and rest is None:
         return None
     result = (top if rest is None else -rest if top is None else top - rest) / divisor[0]
-    return ops.cast(result, step.signature.type.dtype)
+    return ops.cast(result, call.signature.type.dtype)
 
 
-def _through_loop(step: _Step, values: Sequence[Tensor], order: int) -> Work:
-    signature, highest = step.signature, max(order, step.horizon)
+def _through_loop(call: _OpCall, values: Sequence[Tensor], order: int) -> Work:
+    signature, highest = call.signature, max(order, call.horizon)
     inputs: list[Series] = []
-    for term, value in zip(step.operands, values, strict=True):
+    for term, value in zip(call.operands, values, strict=True):
         inputs.append([value, *(yield from _get_series(term, highest + 1))[1:]])
-    results = iter(LOOPS[signature.schema](signature, inputs, partial(expand, order=highest)))
-    outputs = [[next(results) if t.inexact or k == 0 else None for k in range(highest + 1)] for t in signature.outputs]
-    step.known = {k: [series[k] for series in outputs] for k in range(highest + 1)} | step.known
-    return step.known[order]
+    outputs = through_control_flow(signature, inputs, partial(expand, order=highest))
+    call.known = {k: [series[k] for series in outputs] for k in range(highest + 1)} | call.known
+    return call.known[order]
 
 
 # Each derivative of these two ops takes one more matrix, and so costs more than twice as much as the one before.

@@ -15,7 +15,7 @@ from autodiff.structured.matrices import Template
 from autodiff.structured.patterns import pattern
 from autodiff.structured.products import Problem, evaluator
 from autodiff.transforms.calls import Argnums, FlatCall, wraps
-from autodiff.transforms.jacobians import transcribed
+from autodiff.transforms.jacobians import trace_call
 from backends.passes.simplify import simplified
 from gradients.derivative import has_pure_rules
 from tape.cache import Cache, graph_cache, graph_weight
@@ -63,7 +63,7 @@ _plans: Cache[_Plan] = Cache(10_000_000)  # weighed in elements
 def _transform(f: Callable[..., Any], name: str, argnums: Argnums, order: int) -> Callable[..., sparse.csr_array]:
     def matrix(*args: Any, **kwargs: Any) -> sparse.csr_array:
         flat = FlatCall(f, args, kwargs, argnums, False)
-        graph, arguments = transcribed(flat)[1:]
+        graph, arguments = trace_call(flat)[1:]
         columns, rows = flat.structure.sorted_order(), flat.result.sorted_order()
         if columns != sorted(columns) or rows != sorted(rows):
             columns += range(len(columns), graph.arity)

@@ -6,10 +6,10 @@ from typing import Any
 
 from autodiff.containers.trees import flatten_like, settled
 from autodiff.structured.series import expand
-from autodiff.structured.series_loops import filled
 from autodiff.transforms.calls import FlatCall, wraps
-from autodiff.transforms.jacobians import transcribed
-from gradients.capture import staged
+from autodiff.transforms.jacobians import trace_call
+from gradients.concrete_trace import staged
+from gradients.forward.control import filled
 from tape import ops
 from tape.ir.graph import Graph
 from tape.recorder.tensor import Tensor
@@ -29,7 +29,7 @@ def derivatives(f: Callable[..., Any], order: int) -> Callable[..., list[Any]]:
     def evaluate(x: Any, v: Any = None, *args: Any, **kwargs: Any) -> list[Any]:
         call = FlatCall(f, (x, *args), kwargs, 0, False)
         direction = [] if v is None else flatten_like(v, call.structure, call.leaves, "the direction")
-        graph, arguments = transcribed(call)[1:]
+        graph, arguments = trace_call(call)[1:]
         results = staged(_along_line, graph, [*arguments, *direction], len(call.leaves), order)
         del arguments
         settled(results)

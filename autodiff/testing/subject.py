@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autodiff.testing.packing import Arrays, floats, inexact, pack, read, unpack, widened
-from gradients.reverse.tape import Function, holding, pulled, record_on_tape
+from gradients.reverse.tape import Function, record_on_tape, vjp_function, with_others_fixed
 from tape.recorder.tensor import Tensor, from_numpy
 
 
@@ -30,7 +30,7 @@ class Subject:
     def of_floats(self) -> tuple[Function, list[Tensor]]:
         """The function of the float inputs alone, and those inputs."""
         tensors, flags = self.tensors(), [inexact(x) for x in self.inputs]
-        return holding(self.function, tensors, flags), floats(tensors)
+        return with_others_fixed(self.function, tensors, flags), floats(tensors)
 
     def in_double(self) -> Subject:
         """The same point in double precision, if the function takes that."""
@@ -54,5 +54,5 @@ class Subject:
 
     def derivative(self, cotangent: np.ndarray, outputs: Arrays) -> Subject:
         """The gradient as a function of the inputs and the cotangents. Checking that checks the next order."""
-        gradient = pulled(self.function, list(map(inexact, self.inputs)), list(map(inexact, outputs)))
+        gradient = vjp_function(self.function, list(map(inexact, self.inputs)), list(map(inexact, outputs)))
         return Subject(gradient, [*self.inputs, *unpack(cotangent, floats(outputs))])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff.transforms.calls import call_unchanged, wraps
-from gradients.capture import transcribe
+from gradients.concrete_trace import trace_concrete
 from gradients.custom_rule import followed_now, is_watched
 from tape import ops
 from tape.ir.graph import Graph
@@ -50,7 +50,7 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
 
         followed = followed_now()
         with paused(*listeners):
-            survivors, graph, inputs = transcribe(run, [], followed, survivors=True)
+            survivors, graph, inputs = trace_concrete(run, [], followed, survivors=True)
         if survivors:
             _mark([x._value for x in survivors], graph, inputs)
         return returned.pop()

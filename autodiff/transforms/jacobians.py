@@ -8,7 +8,7 @@ from autodiff.containers.trees import flatten_like, nest, settled
 from autodiff.transforms.calls import Argnums, FlatCall, wraps
 from autodiff.transforms.vmap import checked_chunk_size
 from gradients import jacobians
-from gradients.capture import Transcribed, staged, transcribe
+from gradients.concrete_trace import ConcreteTrace, staged, trace_concrete
 from gradients.forward.jvp import push_forward
 from tape.errors import GradientError
 from tape.recorder.replay import distinct
@@ -31,8 +31,8 @@ def jvp(
     return (*pair, call.aux) if has_aux else pair
 
 
-def transcribed(call: FlatCall) -> Transcribed:
-    run = transcribe(call, call.leaves)
+def trace_call(call: FlatCall) -> ConcreteTrace:
+    run = trace_concrete(call, call.leaves)
     for x in run.results:
         if not x._value.type.inexact:
             raise GradientError(f"the function returned a {x.type} tensor, which has no derivative. Use has_aux=True.")
@@ -40,7 +40,7 @@ def transcribed(call: FlatCall) -> Transcribed:
 
 
 def _jacobian(call: FlatCall, mode: Mode, chunk_size: int | None, keep_value: bool) -> tuple[Any, Any]:
-    results, graph, arguments = transcribed(call)
+    results, graph, arguments = trace_call(call)
     try:
         blocks = staged(jacobians.jacobian, graph, arguments, len(call.leaves), mode, chunk_size)
     except GradientError as error:
@@ -114,7 +114,7 @@ def hessian(
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         call = FlatCall(f, args, kwargs, argnums, has_aux)
-        blocks = staged(jacobians.hessian, *transcribed(call)[1:], len(call.leaves), chunk_size)
+        blocks = staged(jacobians.hessian, *trace_call(call)[1:], len(call.leaves), chunk_size)
         return call.with_aux(nest(settled(blocks), call.result, call.structure, call.structure))
 
     return wraps(f, "hessian", evaluate, argnums)
@@ -126,7 +126,7 @@ def hvp(f: Callable[..., Any]) -> Callable[..., Any]:
     def evaluate(x: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
         call = FlatCall(f, (x, *args), kwargs, 0, False)
         vector = flatten_like(v, call.structure, call.leaves, "the vector")
-        graph, arguments = transcribed(call)[1:]
+        graph, arguments = trace_call(call)[1:]
         blocks = staged(jacobians.hessian_product, graph, [*arguments, *vector], len(vector))
         del arguments
         return nest(settled(blocks), call.result, call.structure)

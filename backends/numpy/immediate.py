@@ -44,6 +44,8 @@ class _Immediate:
     placed among zeros. Such a term is put off, as a list of one tuple, until the sum can be formed in one go.
     """
 
+    concrete = True
+
     def add(self, node: Node) -> Any:
         return (node[0].immediate or _kernel(node[0]))(*node[1:] or (None,))
 

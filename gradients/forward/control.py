@@ -1,80 +1,85 @@
-"""Forward mode through loops and branches. Transposing their rules would store every step."""
+"""Forward mode of any order through loops and branches: the same op, carrying derivatives beside its values.
 
-from collections.abc import Sequence
+Transposing their gradient rules, as is done for other ops, would store every step.
+"""
 
-from gradients.dependence import affected, over_steps
-from gradients.forward.jvp import push_forward
-from gradients.forward.transpose import DIRECT, Tangent
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+from gradients.activity import over_steps, varied_outputs
 from tape import ops
 from tape.ir.graph import Builder, Graph
 from tape.ir.schema import Signature
 from tape.ops.control import COND, SCAN, WHILE, cond, scan
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
-from tape.recorder.tracing import replay, trace
+from tape.recorder.tracing import trace
+
+# A Tensor, then its derivatives in order: for `jvp`, just its tangent. One that is None, or left off the end, is zero.
+Series = Sequence[Any]
+Expand = Callable[[Graph, Sequence[Series]], Sequence[Series]]  # from the series of a graph's inputs to its outputs'
 
 
-def _paired(graph: Graph, present: Sequence[bool], wanted: Sequence[bool]) -> tuple[Graph, list[Tensor]]:
-    """A graph that takes each present input's tangent right after it, and gives each wanted output's likewise.
+def filled(series: Series) -> Series:
+    """Zeros in place of None. Integers and booleans have no derivatives."""
+    if not series[0].type.inexact:
+        return series[:1]
+    return [ops.zeros_like(series[0]) if x is None else x for x in series]
+
+
+def through_control_flow(signature: Signature, inputs: Sequence[Series], expand: Expand) -> list[Series]:
+    """The series of the results of a Scan, If or While. All the series have one length."""
+    attrs, length = signature.attrs, len(inputs[0])
+    varied = [any(x is not None for x in series[1:]) for series in inputs]
+    if signature.schema is COND:
+        branches = attrs["if_true"], attrs["if_false"]
+        wanted = list(map(any, zip(*[varied_outputs(branch, varied[1:]) for branch in branches], strict=True)))
+        sides = [_lifted(branch, inputs[1:], wanted, expand) for branch in branches]
+        results = cond(inputs[0][0], sides, _entries(inputs[1:]))
+    else:
+        count = attrs["carries"] if signature.schema is SCAN else len(signature.outputs)
+        varied = over_steps(varied_outputs, attrs["body"], varied, count)
+        wanted = varied[:count] + varied_outputs(attrs["body"], varied)[count:]
+        # A carry that gets derivatives in a later step starts with zeros.
+        inputs = [filled(series) if index < count and varied[index] else series for index, series in enumerate(inputs)]
+        loop = _scan if signature.schema is SCAN else _while
+        results = loop(signature, inputs, *_lifted(attrs["body"], inputs, wanted, expand))
+    rest = iter(results)
+    return [[next(rest) if flag or not k else None for k in range(length)] for flag in wanted]
+
+
+def _entries(inputs: Iterable[Series]) -> list[Tensor]:
+    return [x for x in chain.from_iterable(inputs) if x is not None]
+
+
+def _lifted(
+    graph: Graph, inputs: Sequence[Series], wanted: Sequence[bool], expand: Expand
+) -> tuple[Graph, list[Tensor]]:
+    """A graph from the entries of the inputs' series to the outputs, each wanted one followed by its derivatives.
 
     Its last inputs are the tensors returned with it, which users' rules have brought in.
     """
 
-    def both(*arguments: Tensor) -> list[Tensor]:
+    def whole(*arguments: Tensor) -> list[Tensor]:
         rest = iter(arguments)
-        pairs = [(next(rest), next(rest) if flag else None) for flag in present]
-        results, tangents = push_forward(replay(graph.without_effects()), [x for x, _ in pairs], [t for _, t in pairs])
-        return _interleaved(results, [t if flag else None for t, flag in zip(tangents, wanted, strict=True)])
+        outputs = expand(graph.without_effects(), [[x if x is None else next(rest) for x in each] for each in inputs])
+        return _entries([filled(each) if flag else each[:1] for each, flag in zip(outputs, wanted, strict=True)])
 
-    types = [type_ for type_, flag in zip(graph.input_types, present, strict=True) for _ in range(1 + flag)]
-    traced = trace(both, types).with_literals()
+    types = [type_ for type_, each in zip(graph.input_types, inputs, strict=True) for _ in _entries([each])]
+    traced = trace(whole, types).with_literals()
     return traced.graph, traced.captured
 
 
-def _interleaved(values: Sequence[Tensor], tangents: Sequence[Tangent]) -> list[Tensor]:
-    return [x for pair in zip(values, tangents, strict=True) for x in pair if x is not None]
-
-
-def _split(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tangent]:
-    rest = iter(results)
-    return [(next(rest), next(rest) if flag else None)[1] for flag in wanted]
-
-
-def _for_loop(
-    body: Graph, inputs: Sequence[Tensor], given: Sequence[Tangent], count: int
-) -> tuple[list[Tangent], list[bool], list[bool]]:
-    """The tangents, with zeros for each carry that gets one in a later step; and which inputs and outputs have one."""
-    present = over_steps(affected, body, [t is not None for t in given], count)
-    tangents = [
-        ops.zeros_like(x) if t is None and flag else t for x, t, flag in zip(inputs, given, present, strict=True)
-    ]
-    return tangents, present, present[:count] + affected(body, present)[count:]
-
-
-def _push_scan(signature: Signature, inputs: Sequence[Tensor], given: Sequence[Tangent]) -> list[Tangent]:
+def _scan(signature: Signature, inputs: Sequence[Series], body: Graph, captured: list[Tensor]) -> Sequence[Tensor]:
     attrs = signature.attrs
     count, end = attrs["carries"], attrs["carries"] + attrs["sliced"]
-    given, present, wanted = _for_loop(attrs["body"], inputs, given, count)
-    body, captured = _paired(attrs["body"], present, wanted)
-    parts = slice(count), slice(count, end), slice(end, None)
-    carries, sliced, fixed = (_interleaved(inputs[part], given[part]) for part in parts)
-    return _split(scan(body, carries, sliced, fixed + captured, attrs["length"], attrs["reverse"]), wanted)
+    carries, sliced, fixed = map(_entries, (inputs[:count], inputs[count:end], inputs[end:]))
+    return scan(body, carries, sliced, fixed + captured, attrs["length"], attrs["reverse"])
 
 
-def _push_cond(signature: Signature, inputs: Sequence[Tensor], given: Sequence[Tangent]) -> list[Tangent]:
-    present, branches = [t is not None for t in given[1:]], [signature.attrs["if_true"], signature.attrs["if_false"]]
-    wanted = list(map(any, zip(*[affected(branch, present) for branch in branches], strict=True)))
-    sides = [_paired(branch, present, wanted) for branch in branches]
-    return _split(cond(inputs[0], sides, _interleaved(inputs[1:], given[1:])), wanted)
-
-
-def _push_while(signature: Signature, inputs: Sequence[Tensor], given: Sequence[Tangent]) -> list[Tangent]:
-    given, present, wanted = _for_loop(signature.attrs["body"], inputs, given, len(signature.outputs))
-    body, captured = _paired(signature.attrs["body"], present, wanted)
-    places = [index + sum(present[:index]) for index in range(len(present))]
+def _while(signature: Signature, inputs: Sequence[Series], body: Graph, captured: list[Tensor]) -> Sequence[Tensor]:
     builder = Builder(body.nodes[: body.arity])
-    keep_going = builder.graph(signature.attrs["keep_going"].without_effects().emit(builder, places))
-    return _split(apply(WHILE, *_interleaved(inputs, given), *captured, keep_going=keep_going, body=body), wanted)
-
-
-DIRECT.update({SCAN: _push_scan, COND: _push_cond, WHILE: _push_while})
+    values = list(accumulate([len(_entries([each])) for each in inputs], initial=0))[:-1]
+    keep_going = builder.graph(signature.attrs["keep_going"].without_effects().emit(builder, values))
+    return apply(WHILE, *_entries(inputs), *captured, keep_going=keep_going, body=body)

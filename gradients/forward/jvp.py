@@ -1,4 +1,4 @@
-"""Forward mode: each op's tangent is the transpose of its rule, so nothing of the past is kept."""
+"""Forward mode: each tangent is computed soon after its value, so nothing is stored for later."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from itertools import compress
 from typing import Any
 from weakref import ref
 
-from gradients.forward.transpose import Tangent, push_op, raise_any
-from gradients.reverse.activity import Piece, piece_of
-from gradients.reverse.tape import Function, holding
+from gradients.forward.transpose import Tangent, op_jvp, raise_any
+from gradients.reverse.active_span import ActiveSpan, active_span
+from gradients.reverse.tape import Function, with_others_fixed
 from tape import ops
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import GradientError
@@ -23,11 +23,11 @@ from tape.recorder.replay import REPLAY, call, fresh
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value
 
-_pushes: Cache[tuple[Graph, list[int]]] = graph_cache()
+_traced_jvps: Cache[tuple[Graph, list[int]]] = graph_cache()
 
 
-class Forward(Listening):
-    """Keeps a tangent beside each Value that has one, for as long as the Value lives."""
+class ForwardMode(Listening):
+    """A listener that keeps a tangent beside each Value that has one, for as long as the Value lives."""
 
     max_span = 32  # tangents then come soon after their values, and both can be freed
 
@@ -50,15 +50,15 @@ class Forward(Listening):
                 given[position] = self.tangents[reference]
                 if reference in self.masks:
                     given[~position] = self.masks[reference]
-        piece = piece_of(span, tuple(map(given.__contains__, span.inputs)))
-        if not piece.active:
+        analysis = active_span(span, tuple(map(given.__contains__, span.inputs)))
+        if not analysis.active:
             return
-        saved = [Tensor(value) for value in piece.pick_saved(values)]
+        saved = [Tensor(value) for value in analysis.pick_saved(values)]
         traced = None
-        if piece.pure and not self.log.interceptors and GradientError not in map(type, given.values()):
-            traced = _pushes.get((piece, *given)) or _trace_piece(piece, saved, given)
+        if analysis.pure and not self.log.interceptors and GradientError not in map(type, given.values()):
+            traced = _traced_jvps.get((analysis, *given)) or _trace_span_jvp(analysis, saved, given)
         if traced is None:
-            found = _push(piece, REPLAY, saved, given, values)
+            found = _span_jvp(analysis, REPLAY, saved, given, values)
         else:
             found = dict(zip(traced[1], call(traced[0], [*saved, *given.values()]), strict=True))
         for key, item in found.items():
@@ -84,12 +84,12 @@ def push_forward(
     present = [tangent is not None for tangent in tangents]
     sources = fresh(list(compress(arguments, present)))
     directions = [identity(tangent) for tangent in tangents if tangent is not None]
-    forward = Forward()
+    forward = ForwardMode()
     try:
         with forward:
             for x, tangent in zip(sources, directions, strict=True):
                 forward.keep(x._value, tangent)
-            results = holding(function, arguments, present)(*sources)
+            results = with_others_fixed(function, arguments, present)(*sources)
         found = [forward.tangents.get(ref(x._value)) for x in results]
     finally:
         forward.tangents.clear()
@@ -98,28 +98,30 @@ def push_forward(
     return results, [ops.zeros_like(x) if t is None else identity(t) for x, t in zip(results, found, strict=True)]
 
 
-def _trace_piece(piece: Piece, saved: list[Tensor], given: dict[int, Tensor]) -> tuple[Graph, list[int]] | None:
+def _trace_span_jvp(
+    analysis: ActiveSpan, saved: list[Tensor], given: dict[int, Tensor]
+) -> tuple[Graph, list[int]] | None:
     builder = Builder([input_node(x.type) for x in (*saved, *given.values())])
-    found = _push(piece, builder, range(len(saved)), {key: index for index, key in enumerate(given, len(saved))})
+    found = _span_jvp(analysis, builder, range(len(saved)), {key: index for index, key in enumerate(given, len(saved))})
     if GradientError in map(type, found.values()):
         return None
     graph = builder.graph(list(found.values())).pruned()
-    return _pushes.put((piece, *given), (graph, list(found)), graph_weight(len(graph.nodes)))
+    return _traced_jvps.put((analysis, *given), (graph, list(found)), graph_weight(len(graph.nodes)))
 
 
-def _push(
-    piece: Piece, emitter: Any, saved: Sequence[Any], tangents: dict[int, Tangent], real: Any = None
+def _span_jvp(
+    analysis: ActiveSpan, emitter: Any, saved: Sequence[Any], tangents: dict[int, Tangent], real: Any = None
 ) -> dict[int, Tangent]:
-    """The tangents and masks of a piece's results. `real` has its Values, unless a graph is being built."""
+    """The tangents and masks of a span's results. `real` has its Values, unless a graph is being built."""
     outer = thread.differentiating
-    values, found = dict(zip(piece.saved, saved, strict=True)), {}
-    for (derivative, inputs, outputs), _ in piece.active:
+    values, found = dict(zip(analysis.saved, saved, strict=True)), {}
+    for (derivative, inputs, outputs), _ in analysis.active:
         given, masks = [tangents.get(p) for p in inputs], [tangents.get(~p) for p in inputs]
         if all(tangent is None for tangent in given):
             continue
         try:
             thread.differentiating = outer if real is None else (derivative.signature, real[outputs[0]].id)
-            results = push_op(derivative, emitter, [values.get(p) for p in (*inputs, *outputs)], given, masks)
+            results = op_jvp(derivative, emitter, [values.get(p) for p in (*inputs, *outputs)], given, masks)
         except GradientError as error:
             results = [GradientError(*error.args) if t.inexact else None for t in derivative.signature.outputs]
         finally:

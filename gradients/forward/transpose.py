@@ -1,21 +1,24 @@
-"""One op's tangent: the transpose of its rule."""
+"""One op's Jacobian-vector product, derived from its gradient rule.
+
+A rule is linear in its cotangent, so differentiating it in reverse mode by that cotangent transposes it. JAX goes the
+other way, from forward rules to reverse ones.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any
 
-from gradients.derivative import Derivative, fit
+from gradients.derivative import Derivative, TracedJvp, fit
 from gradients.flags import spread
 from gradients.forward.linearity import NotLinear, check_linear
+from gradients.registry import JVP_RULES
 from gradients.reverse.tape import pull_back
 from gradients.rule_checks import rule_line
 from tape import ops
 from tape.errors import GradientError, TraceError
-from tape.ir.graph import Graph
-from tape.ir.schema import Schema
 from tape.recorder.record import record
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of, replay, trace
@@ -25,27 +28,23 @@ from tape.sweep import APPLIES, DROPS, NOTHING, PLAIN
 # if it reaches the result, as in reverse mode.
 Tangent = Any
 
-# Ops that carry their tangents along themselves: `(signature, inputs, their tangents)` to the outputs' tangents.
-DIRECT: dict[Schema, Callable[..., list[Tangent]]] = {}
 
-
-def push_op(
+def op_jvp(
     derivative: Derivative, emitter: Any, values: Sequence[Any], given: Sequence[Tangent], masks: Sequence[Any]
 ) -> list[Tangent]:
     """The tangents of an op's outputs and then the first one's mask, from its inputs' tangents and their masks."""
     if not derivative.pure:
         return _masked_tangents(derivative, values, given, masks)
     present = tuple([x is not None for x in (*given, *masks)])
-    graph, reads, produced = _plan(derivative, present)
+    graph, reads, produced = _traced_jvp(derivative, present)
     arguments = [*[values[index] for index in reads], *compress((*given, *masks), present)]
     if GradientError in map(type, given):  # an error matters only in a tangent that gets used
         raise_any([arguments[index] for index in graph.used_inputs()])
     return spread(graph.emit(emitter, arguments), produced)
 
 
-def _plan(derivative: Derivative, present: tuple[bool, ...]) -> tuple[Graph, list[int], list[bool]]:
-    """A built-in rule's transpose, traced: the graph, the values that it reads, and which results it gives."""
-    if ("forward", present) not in derivative.plans:
+def _traced_jvp(derivative: Derivative, present: tuple[bool, ...]) -> TracedJvp:
+    if present not in derivative.jvps:
         signature = derivative.signature
         arity, count = len(signature.inputs), len(signature.inputs) + len(signature.outputs)
         produced: list[bool] = []
@@ -58,8 +57,8 @@ def _plan(derivative: Derivative, present: tuple[bool, ...]) -> tuple[Graph, lis
 
         graph = graph_of(traced, [*signature.inputs, *signature.outputs, *compress(signature.inputs * 2, present)])
         reads = [index for index in graph.used_inputs() if index < count]
-        derivative.plans["forward", present] = graph.pruned([*reads, *range(count, graph.arity)]), reads, produced
-    return derivative.plans["forward", present]
+        derivative.jvps[present] = TracedJvp(graph.pruned([*reads, *range(count, graph.arity)]), reads, produced)
+    return derivative.jvps[present]
 
 
 def _masked_tangents(
@@ -94,9 +93,9 @@ def _masked_tangents(
 def _tangents(derivative: Derivative, values: Sequence[Tensor], given: Sequence[Tangent]) -> list[Tangent]:
     """The tangents of an op's outputs, from those of its inputs."""
     signature = derivative.signature
-    if signature.schema in DIRECT and derivative.rule is not None and not derivative.is_users:
+    if signature.schema in JVP_RULES and derivative.rule is not None and not derivative.is_users:
         raise_any(given)
-        return DIRECT[signature.schema](signature, values[: len(given)], given)
+        return JVP_RULES[signature.schema](signature, values[: len(given)], given)
     if (group := _linear_group(derivative, given)) is not None:
         inputs = [
             x if i not in group else ops.zeros_like(x) if t is None else t
@@ -108,9 +107,9 @@ def _tangents(derivative: Derivative, values: Sequence[Tensor], given: Sequence[
 
     def rule(*grads: Tensor) -> list[Tensor]:
         cotangents = spread([(grad, None) for grad in grads], inexact)
-        pulled = derivative.pull(values, [NOTHING if t is None else PLAIN for t in given], cotangents)
-        reached.extend(index for index, _ in pulled)
-        return [grad for _, (grad, _) in pulled]
+        pairs = derivative.vjp(values, [NOTHING if t is None else PLAIN for t in given], cotangents)
+        reached.extend(index for index, _ in pairs)
+        return [grad for _, (grad, _) in pairs]
 
     types = list(compress(signature.outputs, inexact))
     try:

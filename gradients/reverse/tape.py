@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress, repeat
-from operator import is_not
+from operator import attrgetter, is_not
 from typing import Any
 
 from gradients.flags import spread
-from gradients.reverse.activity import piece_of
-from gradients.reverse.backward_pass import Backward, Link
+from gradients.reverse.active_span import active_span
+from gradients.reverse.backward_pass import BackwardPass, GradientRequest, Segment, Target
 from tape import ops
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import GradientError
@@ -24,19 +24,20 @@ from tape.recorder.value import EPOCH_SIZE, Value
 
 Function = Callable[..., Sequence[Tensor]]
 
-_backwards: Cache[Backward] = graph_cache()
+_backward_passes: Cache[BackwardPass] = graph_cache()
 _NONES = repeat(None)
+_type = attrgetter("_value.type")
 
 
 class Tape(Listening):
-    """Reverse mode over flat lists of Tensors.
+    """A reverse-mode tape over flat lists of Tensors. It records nothing per op: it is shown the log a span at a time.
 
-    It holds only the Values that a rule reads, so the rest stay temporaries. In the sweep a source has a negative
-    name, and a result is named by its position plus an offset for its epoch.
+    It holds only the Values that a rule reads, so the rest stay temporaries. It knows a Value by a name, which is an
+    integer: negative for a source, and for a result its position in the log plus an offset for the log's epoch.
     """
 
     def __init__(self, sources: Sequence[Tensor] = ()) -> None:
-        self.links: list[Link] = []
+        self.segments: list[Segment] = []
         self.saved: list[Value] = []
         self.epochs: dict[int, tuple[int, Collection[int]]] = {}  # an offset, and the positions that are followed
         self.names: dict[int, int] = {}  # of the sources, by their Values' ids
@@ -62,24 +63,24 @@ class Tape(Listening):
         return value.id in self.names
 
     def absorb(self, span: Span, values: list[Value], epoch: int) -> None:
-        wiring = tuple(map(self.name_of, span.pick_inputs(values)))
-        piece = piece_of(span, tuple(map(is_not, wiring, _NONES)))
-        if not piece.active:
+        input_names = tuple(map(self.name_of, span.pick_inputs(values)))
+        analysis = active_span(span, tuple(map(is_not, input_names, _NONES)))
+        if not analysis.active:
             return
         found = self.epochs.get(epoch)
         if found is None:
-            found = self.epochs[epoch] = len(self.epochs) * EPOCH_SIZE, piece.followed
+            found = self.epochs[epoch] = len(self.epochs) * EPOCH_SIZE, analysis.followed
         elif type(found[1]) is set:
-            found[1].update(piece.followed)
-        else:  # that one is the first piece's own
-            self.epochs[epoch] = found[0], {*found[1], *piece.followed}
-        self.saved += piece.pick_saved(values)
-        self.links.append((piece, wiring, found[0]))
+            found[1].update(analysis.followed)
+        else:  # the first span's own, which other tapes share
+            self.epochs[epoch] = found[0], {*found[1], *analysis.followed}
+        self.saved += analysis.pick_saved(values)
+        self.segments.append(Segment(analysis, input_names, found[0]))
 
     def release(self) -> None:
         if self.recording:
             self.close()
-        self.links, self.saved, self.epochs, self.names = [], [], {}, {}
+        self.segments, self.saved, self.epochs, self.names = [], [], {}, {}
 
     def gradient(
         self,
@@ -89,18 +90,17 @@ class Tape(Listening):
         release: bool = True,
     ) -> Sequence[Tensor]:
         """Record the backward pass. A cotangent of None means ones, and an unfollowed source gets zeros."""
-        named = []
-        for x in sources:
-            named.append((self.source_name(x), x._value.type))
-        return self._gradient(targets, named, cotangents, release, self.links, self.saved)
+        names, types = tuple(map(self.source_name, sources)), tuple(map(_type, sources))
+        return self._gradient(targets, names, types, cotangents, release, self.segments, self.saved)
 
     def _gradient(
         self,
         targets: Sequence[Tensor],
-        sources: list[tuple[int | None, Type]],
+        source_names: tuple[int | None, ...],
+        source_types: tuple[Type, ...],
         cotangents: Sequence[Tensor | None] | None,
         release: bool,
-        links: Sequence[Link],
+        segments: Sequence[Segment],
         saved: list[Value],
     ) -> Sequence[Tensor]:
         if self.damaged:
@@ -109,17 +109,17 @@ class Tape(Listening):
         for target, cotangent in zip(targets, cotangents or _NONES):  # noqa: B905
             name, type_ = self.name_of(target._value), target._value.type
             if name is not None:
-                seeded.append((name, type_, cotangent is not None))
+                seeded.append(Target(name, type_, cotangent is not None))
                 if cotangent is not None:
                     if thread.log.tracing:  # a trace must see which of the user's handles is read
                         cotangent = identity(cotangent)
                     given.append(ops.move(ops.cast(cotangent, type_.dtype), type_.device)._value)
-        request = (tuple(links), tuple(seeded), tuple(sources))
-        backward = _backwards.get(request)
+        request = GradientRequest(tuple(segments), tuple(seeded), source_names, source_types)
+        backward = _backward_passes.get(request)
         if backward is None:
-            backward = Backward(request)
+            backward = BackwardPass(request)
             if backward.call is not None:
-                _backwards.put(request, backward, graph_weight(sum(len(link[0].active) for link in links)))
+                _backward_passes.put(request, backward, graph_weight(sum(len(s.analysis.active) for s in segments)))
         arguments, epochs = saved + given, self.epochs
         if release:
             self.release()
@@ -129,7 +129,7 @@ class Tape(Listening):
         if not log.interceptors:
             # A rule may return a tensor of the user's, so each result gets a Value of its own.
             return [identity(x) for x in backward.emit(REPLAY, tensors)]
-        gradients = [identity(x) for x in backward.announce(tensors, list(epochs))]
+        gradients = [identity(x) for x in backward.record_intercepted(tensors, list(epochs))]
         if not log.listeners:
             log.report([*targets, *gradients])
         return gradients
@@ -145,8 +145,8 @@ def record_on_tape(function: Function, arguments: Sequence[Tensor]) -> tuple[Seq
         return function(*sources), tape, sources
 
 
-def holding(function: Function, arguments: Sequence[Tensor], varying: Sequence[bool]) -> Function:
-    """A function of the flagged arguments alone."""
+def with_others_fixed(function: Function, arguments: Sequence[Tensor], varying: Sequence[bool]) -> Function:
+    """`function` as a function of the flagged arguments alone."""
     return lambda *given: function(*spread(given, varying, arguments))
 
 
@@ -156,14 +156,16 @@ def pull_back(
     needs: Sequence[bool],
     cotangents: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    """The gradient for each needed argument, and None for the rest. A cotangent of None means zero."""
-    results, tape, sources = record_on_tape(holding(function, arguments, needs), list(compress(arguments, needs)))
+    """A vector-Jacobian product: the gradient of each needed argument, or None. A cotangent of None means zero."""
+    results, tape, sources = record_on_tape(
+        with_others_fixed(function, arguments, needs), list(compress(arguments, needs))
+    )
     arrived = [cotangent is not None for cotangent in cotangents]
     return spread(tape.gradient(list(compress(results, arrived)), sources, list(compress(cotangents, arrived))), needs)
 
 
-def pulled(function: Function, needs: Sequence[bool], arrived: Sequence[bool]) -> Function:
-    """From the inputs and then the cotangents that arrived, to the gradients that are needed."""
+def vjp_function(function: Function, needs: Sequence[bool], arrived: Sequence[bool]) -> Function:
+    """`pull_back` as a flat function: from the inputs, then the cotangents that arrived, to the needed gradients."""
 
     def backward(*given: Tensor) -> list[Any]:
         gradients = pull_back(function, given[: len(needs)], needs, spread(given[len(needs) :], arrived))

@@ -1,4 +1,4 @@
-"""The tape behind `GradientTape`, which is told of its sources as it goes and remembers what it saw."""
+"""The tape behind `GradientTape`. Its sources are added while it records, and it keeps the spans for drawing."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
@@ -8,7 +8,7 @@ from operator import add
 from typing import Any
 from weakref import ref
 
-from gradients.reverse.backward_pass import named_steps
+from gradients.reverse.backward_pass import named_equations
 from gradients.reverse.tape import Tape
 from tape.errors import GradientError
 from tape.ir.graph import Graph, ancestors
@@ -19,6 +19,7 @@ from tape.recorder.log import thread
 from tape.recorder.record import IDENTITY
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value
+from tape.sweep import useful
 
 
 class WatchingTape(Tape):
@@ -35,8 +36,8 @@ class WatchingTape(Tape):
         # For each Value that a source was given out of the tape's sight or by an optimiser: its name, to the identity.
         self.restarts: dict[int, int] = {}
         self.stepped: dict[int, int] = {}  # the identity of each Variable that an optimiser updated, to its last name
-        self.updates: set[int] = set()  # the indices of the links that optimisers recorded
-        self.firsts: list[tuple[int, int]] = []  # for each link, its lowest name and where its saved Values start
+        self.updates: set[int] = set()  # the indices of the segments that optimisers recorded
+        self.firsts: list[tuple[int, int]] = []  # for each segment, its lowest name and where its saved Values start
         self.watched: dict[int, Any] = {}  # the id of each first Value, to its Variable's name, for showing
         self.variables: list[Tensor] = []
         self.seen: list[tuple[Span, int, list[int]]] = []  # with the epoch, and the ids of the inputs
@@ -87,14 +88,14 @@ class WatchingTape(Tape):
             self.numbers += [values[position].data for position in span.numbers]
         saved = len(self.saved)
         super().absorb(span, values, epoch)
-        if len(self.links) > len(self.firsts):
-            self.firsts.append((self.links[-1][2] + span.start, saved))
+        if len(self.segments) > len(self.firsts):
+            self.firsts.append((self.segments[-1].offset + span.start, saved))
 
     def step_begins(self) -> int:
-        return len(self.links)
+        return len(self.segments)
 
     def step_ends(self, begun: int, variables: Sequence[Tensor]) -> None:
-        self.updates.update(range(begun, len(self.links)))
+        self.updates.update(range(begun, len(self.segments)))
         for x in variables:
             if x._identity() in self.sources and (name := self.name_of(x._value)) is not None:
                 self.restarts[name], self.stepped[x._identity()] = x._identity(), name
@@ -128,46 +129,48 @@ class WatchingTape(Tape):
         release: bool = True,
     ) -> Sequence[Tensor]:
         self.log.sync()
-        if not self.restarts and (release or len(self.links) < 4):
+        if not self.restarts and (release or len(self.segments) < 4):
             return super().gradient(targets, sources, cotangents, release)
         gradients: dict[int, Tensor] = {}
         wanted = [[self.source_name(x)] for x in sources]
         stepped = [index for index, x in enumerate(sources) if x._identity() in self.stepped]
         if stepped:
             # An optimiser's Variable means each of its Values where that was used, and not through the later steps.
-            links, names = self._reaching(targets, self.updates)
+            segments, names = self._reaching(targets, self.updates)
             for index in stepped:
                 wanted[index] = self._versions(sources[index], names)
-            gradients = self._summed(targets, sources, {i: wanted[i] for i in stepped if wanted[i]}, cotangents, links)
+            gradients = self._summed(
+                targets, sources, {i: wanted[i] for i in stepped if wanted[i]}, cotangents, segments
+            )
         if rest := [index for index in range(len(sources)) if index not in gradients]:
-            links, names = self._reaching(targets, ())
+            segments, names = self._reaching(targets, ())
             for index in rest:
                 latest = self.stepped.get(sources[index]._identity())
                 wanted[index] = self._versions(sources[index], names) if latest is None else [latest]
-            gradients |= self._summed(targets, sources, {i: wanted[i] or [None] for i in rest}, cotangents, links)
+            gradients |= self._summed(targets, sources, {i: wanted[i] or [None] for i in rest}, cotangents, segments)
         if release:
             self.release()
-        self.log.sync()  # the backward pass gets a link of its own, which later gradients can leave out
+        self.log.sync()  # the backward pass gets a segment of its own, which later gradients can leave out
         return [gradients[index] for index in range(len(sources))]
 
-    def _link_of(self, name: int) -> int:
+    def _segment_of(self, name: int) -> int:
         return bisect_right(self.firsts, name, key=lambda first: first[0]) - 1
 
-    def _saved_by(self, link: int) -> list[Value]:
-        start = self.firsts[link][1]
-        return self.saved[start : start + len(self.links[link][0].saved)]
+    def _saved_by(self, segment: int) -> list[Value]:
+        start = self.firsts[segment][1]
+        return self.saved[start : start + len(self.segments[segment].analysis.saved)]
 
     def _reaching(self, targets: Sequence[Tensor], skipped: Collection[int]) -> tuple[list[int], set[int]]:
-        """The indices of the links that the targets depend on, and the names that those take from outside."""
+        """The indices of the segments that the targets depend on, and the names that those take from outside."""
         pending = [self.name_of(x._value) for x in targets]
-        links, names = set(), set()
+        segments, names = set(), set()
         while pending:
             if (name := pending.pop()) is not None and name not in names:
                 names.add(name)
-                if name >= 0 and (index := self._link_of(name)) not in skipped and index not in links:
-                    links.add(index)
-                    pending += self.links[index][1]
-        return sorted(links), names
+                if name >= 0 and (index := self._segment_of(name)) not in skipped and index not in segments:
+                    segments.add(index)
+                    pending += self.segments[index].input_names
+        return sorted(segments), names
 
     def _versions(self, x: Tensor, names: Collection[int]) -> list[Any]:
         first, identity = self.source_name(x), x._identity()
@@ -180,14 +183,16 @@ class WatchingTape(Tape):
         sources: Sequence[Tensor],
         wanted: dict[int, list[Any]],
         cotangents: Sequence[Tensor | None] | None,
-        links: list[int],
+        segments: list[int],
     ) -> dict[int, Tensor]:
-        """For the index of each source, the sum of the gradients by some names, through these links alone."""
+        """For the index of each source, the sum of the gradients by some names, through these segments alone."""
         if not wanted:
             return {}
-        saved = [x for i in links for x in self._saved_by(i)]
-        named = [(name, sources[index].type) for index, names in wanted.items() for name in names]
-        parts = iter(self._gradient(targets, named, cotangents, False, [self.links[i] for i in links], saved))
+        saved = [x for i in segments for x in self._saved_by(i)]
+        names = tuple([name for each in wanted.values() for name in each])
+        types = tuple([sources[index].type for index, each in wanted.items() for _ in each])
+        chosen = [self.segments[i] for i in segments]
+        parts = iter(self._gradient(targets, names, types, cotangents, False, chosen, saved))
         return {index: reduce(add, islice(parts, len(names))) for index, names in wanted.items()}
 
     def check_activations(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -202,9 +207,7 @@ class WatchingTape(Tape):
             if not is_updated and op is None:
                 continue
             if reached is None:
-                reached = {self.name_of(target._value) for target in targets}  # type: ignore[misc]
-                for _, inputs, outputs in reversed(named_steps(self.links)[0]):
-                    reached.update(() if reached.isdisjoint(outputs) else inputs)
+                reached = useful(named_equations(self.segments)[0], [self.name_of(y._value) for y in targets])
             if is_updated and name not in reached:
                 raise GradientError(
                     f"a {x.type} source was updated in place, and the target does not depend on the value that it has "
@@ -221,8 +224,8 @@ class WatchingTape(Tape):
         """If an op that holds graphs computed this name: the op, which result it is, and the names of all results."""
         if name is None or name < 0:
             return None, 0, ()
-        piece, _, offset = self.links[self._link_of(name)]
-        nodes, start, position = piece.span.nodes, piece.span.start, name - offset
+        analysis, _, offset = self.segments[self._segment_of(name)]
+        nodes, start, position = analysis.span.nodes, analysis.span.start, name - offset
         if nodes[position - start][0].schema is IDENTITY and nodes[position - start][1] >= start:
             position = nodes[position - start][1]
         item, *operands = nodes[position - start]

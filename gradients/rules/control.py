@@ -1,13 +1,17 @@
+from collections.abc import Sequence
 from itertools import compress
 
-from gradients.dependence import affected, affecting, over_steps
+from gradients.activity import over_steps, useful_inputs, varied_outputs
 from gradients.flags import spread
-from gradients.registry import Op, register_gradient
-from gradients.reverse.tape import pull_back, pulled
+from gradients.forward.control import Series, through_control_flow
+from gradients.forward.jvp import push_forward
+from gradients.registry import Op, register_gradient, register_jvp
+from gradients.reverse.tape import pull_back, vjp_function
 from tape import ops
 from tape.errors import GradientError
 from tape.ir.graph import Graph
-from tape.ops.control import AFTER, cond, marked_parts, scan
+from tape.ir.schema import Signature
+from tape.ops.control import AFTER, COND, SCAN, WHILE, cond, marked_parts, scan
 from tape.recorder.log import thread
 from tape.recorder.record import apply
 from tape.recorder.replay import REPLAY
@@ -21,7 +25,10 @@ Gradients = list[Tensor | None]
 def scan_(op: Op, *grads: Tensor) -> Gradients:
     # A scan the other way. Each step runs the body again from the carries that were stacked for it.
     body, count, end = op.attrs["body"], op.attrs["carries"], op.attrs["carries"] + op.attrs["sliced"]
-    reached, varying = over_steps(affecting, body, op.arrived, count), over_steps(affected, body, op.needs, count)
+    reached, varying = (
+        over_steps(useful_inputs, body, op.arrived, count),
+        over_steps(varied_outputs, body, op.needs, count),
+    )
     active = [a and b for a, b in zip(reached[:count], varying, strict=False)]
     needs = [*active, *op.needs[count:]]
     history = [op.outputs[body.outputs.index(index, count)] for index in range(count)]
@@ -49,7 +56,7 @@ def cond_(op: Op, *grads: Tensor) -> Gradients:
     arguments = [*operands, *compress(grads, op.arrived)]
 
     def backward(branch: Graph) -> tuple[Graph, list[Tensor]]:
-        function = pulled(replay(branch.without_effects()), op.needs[1:], op.arrived)
+        function = vjp_function(replay(branch.without_effects()), op.needs[1:], op.arrived)
         traced = trace(function, [x.type for x in arguments]).with_literals()
         return traced.graph, traced.captured
 
@@ -64,6 +71,14 @@ def while_(op: Op, *grads: Tensor) -> Gradients:
     )
 
 
+@register_jvp(SCAN, COND, WHILE)
+def control_flow_jvp(signature: Signature, inputs: Sequence[Tensor], tangents: Gradients) -> Gradients:
+    def expand(graph: Graph, pairs: Sequence[Series]) -> list[Series]:
+        return list(zip(*push_forward(replay(graph), [x for x, _ in pairs], [t for _, t in pairs]), strict=True))
+
+    return [t for _, t in through_control_flow(signature, list(zip(inputs, tangents, strict=True)), expand)]
+
+
 @register_gradient("Checkpoint", "CustomGradient")
 def marked(op: Op, *grads: Tensor) -> Gradients:
     results, sources, others, captured = marked_parts(op.inputs, op.attrs)
@@ -74,12 +89,13 @@ def marked(op: Op, *grads: Tensor) -> Gradients:
     if any(sources_need):
         if isinstance(backward, str):
             raise GradientError(backward)
-        if backward is None and captured[0]._value.data.blind and any(thread.log.follows(x._value) for x in sources):
+        python = captured[0]._value.data if backward is None else None
+        if python is not None and python.first_order_only and any(thread.log.follows(x._value) for x in sources):
             raise GradientError(
                 f"{op.attrs['name']} or its gradient function converts values to NumPy or Python, so it has no second "
                 "derivative. Write it with `ad` functions, or as an op with ad.define_op(host=True)."
             )
-        to_sources = captured[0]._value.data(*grads) if backward is None else backward.emit(REPLAY, [*grads, *captured])
+        to_sources = backward.emit(REPLAY, [*grads, *captured]) if python is None else python.function(*grads)
     if any(others_need):
         # Waiting for the cotangent keeps XLA from merging this run with the first and storing its values.
         signal = ops.stop_gradient(next(compress(grads, op.arrived)))

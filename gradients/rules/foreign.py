@@ -1,15 +1,20 @@
+from collections.abc import Sequence
 from typing import Any
 
-from gradients.forward.transpose import DIRECT
-from gradients.registry import RULES, Op
+from gradients.registry import RULES, Op, register_jvp
+from tape.ir.schema import Signature
 from tape.ops.foreign import FROM_JAX
 from tape.recorder.tensor import Tensor
 
 
 def from_jax(op: Op, *grads: Tensor) -> tuple[Any, ...]:
     arrived = [grad if flag else None for grad, flag in zip(grads, op.arrived, strict=True)]
-    return tuple(op.attrs["function"].pull(op.inputs, op.needs, arrived))
+    return tuple(op.attrs["function"].vjp(op.inputs, op.needs, arrived))
 
 
-RULES[FROM_JAX.name] = from_jax
-DIRECT[FROM_JAX] = lambda signature, inputs, tangents: signature.attrs["function"].push(inputs, tangents)
+RULES[FROM_JAX.name] = from_jax  # `register_gradient` takes only the ops that users can name
+
+
+@register_jvp(FROM_JAX)
+def from_jax_jvp(signature: Signature, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Any]:
+    return signature.attrs["function"].jvp(inputs, tangents)

@@ -38,6 +38,8 @@ def slope(name: str, derivative: Callable[[Tensor, Tensor], Any]) -> None:
     def rule(op: Op, grad: Tensor) -> Tensor:
         return grad * conj(derivative(op.inputs[0], op.outputs[0]))
 
+    rule.__module__ = derivative.__module__  # the op table links to the formula
+
 
 def inverse_slope(name: str, reciprocal: Callable[[Tensor, Tensor], Any]) -> None:
     """As `slope`, from the reciprocal of the derivative."""
@@ -46,10 +48,13 @@ def inverse_slope(name: str, reciprocal: Callable[[Tensor, Tensor], Any]) -> Non
     def rule(op: Op, grad: Tensor) -> Tensor:
         return grad / conj(reciprocal(op.inputs[0], op.outputs[0]))
 
+    rule.__module__ = reciprocal.__module__
+
+
+def zero_gradient(op: Op, grad: Tensor) -> tuple[None, ...]:
+    return (None,) * len(op.inputs)
+
 
 def flat(*names: str) -> None:
     """Register ops that are constant between their steps."""
-
-    @register_gradient(*names)
-    def rule(op: Op, grad: Tensor) -> tuple[None, ...]:
-        return (None,) * len(op.inputs)
+    register_gradient(*names)(zero_gradient)

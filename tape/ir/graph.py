@@ -7,7 +7,7 @@ node has one result. An op with several has a tuple for its result, and `Item` n
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
 
 if TYPE_CHECKING:
     from tape.ir.schema import Signature
@@ -21,6 +21,37 @@ class Emitter(Protocol):
 
     def add(self, node: Node) -> Any:
         """Take a node whose operands are earlier results of `add`, and return its result."""
+
+
+class SymbolicEmitter(Emitter, Protocol):
+    """An emitter whose results stand for values that do not exist yet: positions in a graph, or lazy Tensors."""
+
+    @property
+    def concrete(self) -> Literal[False]: ...
+
+    def call(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+        """`graph.emit(self, arguments)`."""
+
+    def type(self, result: Any, /) -> Type: ...
+
+
+class ConcreteEmitter(Emitter, Protocol):
+    """An emitter whose results are arrays."""
+
+    @property
+    def concrete(self) -> Literal[True]: ...
+
+    def call(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+        """Run a graph. A result that is cheaper to compute together with others may come as a list of terms."""
+
+    def plus(self, a: Any, b: Any) -> Any:
+        """The sum of two arrays or lists of terms, as either."""
+
+    def total(self, terms: list[Any]) -> Any:
+        """A list of terms as one array."""
+
+
+CallEmitter = SymbolicEmitter | ConcreteEmitter  # what the callee of a Call op can be emitted into
 
 
 class Graph:
@@ -140,6 +171,8 @@ class Builder:
     """An emitter that builds a graph, in which equal nodes are stored once."""
 
     __slots__ = ("arity", "known", "nodes")
+
+    concrete: Final = False
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         self.nodes = list(inputs)

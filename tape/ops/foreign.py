@@ -13,10 +13,10 @@ class Foreign(Protocol):
 
     def kernel(self, xp: Any) -> Callable[..., tuple[Any, ...]]: ...
 
-    def pull(self, inputs: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Tensor | None]) -> list[Any]:
+    def vjp(self, inputs: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Tensor | None]) -> list[Any]:
         """The gradient of each input that needs one."""
 
-    def push(self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Any]:
+    def jvp(self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Any]:
         """The tangent of each output that can have one."""
 
     def batch(self, inputs: Sequence[Tensor], flags: Sequence[bool]) -> Sequence[Tensor]: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import CALL, ITEM, Signature, signature
@@ -22,6 +22,8 @@ _new, _data = object.__new__, attrgetter("data")
 
 class Replay:
     """The emitter that records nodes again, on Tensors."""
+
+    concrete: Final = False
 
     def add(self, node: Node) -> Any:
         if node[0].schema is ITEM:

@@ -79,8 +79,10 @@ def test_a_training_loop_in_one_tape_has_each_steps_own_gradient_in_linear_time(
 def test_gradients_inside_an_open_tape_sweep_only_what_the_target_depends_on(monkeypatch):
     from gradients.reverse import tape as module
 
-    sizes, original = [], module.Backward
-    monkeypatch.setattr(module, "Backward", lambda request: sizes.append(len(request[0])) or original(request))
+    sizes, original = [], module.BackwardPass
+    monkeypatch.setattr(
+        module, "BackwardPass", lambda request: sizes.append(len(request.segments)) or original(request)
+    )
     w = ad.Variable(1.0)
     with ad.GradientTape(persistent=True) as tape:
         shared = w * 3

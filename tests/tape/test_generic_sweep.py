@@ -23,18 +23,18 @@ class Rationals:
     """A tape and its algebra. A value's name is its place in `values`."""
 
     def __init__(self, *inputs):
-        self.values, self.steps, self.pulled = list(map(Fraction, inputs)), [], []
+        self.values, self.equations, self.visited = list(map(Fraction, inputs)), [], []
 
     def apply(self, op, *inputs):
         results = op.forward(*[self.values[name] for name in inputs])
         outputs = range(len(self.values), len(self.values) + len(results))
         self.values += results
-        self.steps.append((op, inputs, outputs))
+        self.equations.append((op, inputs, outputs))
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def pull(self, step, wanted, cotangents):
-        op, inputs, _ = step
-        self.pulled.append((op, wanted))
+    def vjp(self, equation, wanted, cotangents):
+        op, inputs, _ = equation
+        self.visited.append((op, wanted))
         grads = op.rule(*[self.values[name] for name in inputs], *[c[0] if c else 0 for c in cotangents])
         return [(index, (grad, None)) for index, grad in enumerate(grads) if wanted[index]]
 
@@ -45,7 +45,7 @@ class Rationals:
         return Fraction(0)
 
     def gradient(self, target, *sources):
-        return sweep(self.steps, [(target, Fraction(1))], sources, self)
+        return sweep(self.equations, [(target, Fraction(1))], sources, self)
 
 
 def test_a_rational_function_has_its_exact_gradient():
@@ -61,7 +61,7 @@ def test_a_ladder_of_diamonds_visits_each_step_once():
     for _ in range(5000):
         top = tape.apply(ADD, top, top)
     assert tape.gradient(top, 0) == [2**5000]
-    assert len(tape.pulled) == 5000
+    assert len(tape.visited) == 5000
 
 
 def test_an_op_may_have_several_results_of_which_some_go_unused():
@@ -71,12 +71,12 @@ def test_an_op_may_have_several_results_of_which_some_go_unused():
     assert tape.gradient(tape.apply(MUL, square, cube), 0) == [Fraction(5, 16)]
 
 
-def test_only_steps_between_a_source_and_a_target_are_pulled():
+def test_only_equations_between_a_source_and_a_target_are_visited():
     tape, x, constant, unused = Rationals(2, 3, 4), 0, 1, 2
     tape.apply(DIV, x, x)
     target = tape.apply(MUL, x, tape.apply(ADD, constant, constant))
     assert tape.gradient(target, x, unused) == [6, 0]
-    assert [(op, tuple(map(bool, wanted))) for op, wanted in tape.pulled] == [(MUL, (True, False))]
+    assert [(op, tuple(map(bool, wanted))) for op, wanted in tape.visited] == [(MUL, (True, False))]
 
 
 def test_a_source_may_be_an_intermediate_and_seeds_add_up():
@@ -84,7 +84,7 @@ def test_a_source_may_be_an_intermediate_and_seeds_add_up():
     square = tape.apply(MUL, 0, 0)
     cube = tape.apply(MUL, square, 0)
     assert tape.gradient(cube, 0, square, cube) == [27, 3, 1]
-    assert sweep(tape.steps, [(cube, 1), (square, 10), (cube, 1)], [0], tape) == [2 * 27 + 10 * 6]
+    assert sweep(tape.equations, [(cube, 1), (square, 10), (cube, 1)], [0], tape) == [2 * 27 + 10 * 6]
 
 
 def test_a_mask_is_asked_for_only_where_an_earlier_op_would_apply_it():
@@ -92,4 +92,4 @@ def test_a_mask_is_asked_for_only_where_an_earlier_op_would_apply_it():
         tape = Rationals(3)
         square = tape.apply(MUL._replace(masking=masking), 0, 0)
         tape.gradient(tape.apply(ADD, square, 0), 0)
-        assert (tape.pulled[0][1][0] == MASKED) is expected
+        assert (tape.visited[0][1][0] == MASKED) is expected

@@ -8,22 +8,32 @@ from gradients.derivative import derivative_of
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.ir import schema
 from tape.recorder.listeners import Span, picker
-from tape.sweep import NOTHING, PLAIN, Step
+from tape.sweep import NOTHING, PLAIN, Equation, Wanted
 
 _NOTHINGS = repeat(NOTHING)
 
 
-class Piece:
-    """A span, given which of its inputs are followed. Values go by their positions in the log."""
+class ActiveSpan:
+    """A span after activity analysis, given which of its inputs a tape follows. A value's name is its log position.
+
+    Attributes:
+        active: the equations that depend on a followed input, as `sweep.varied` gives them.
+        followed: the positions of their results.
+        saved: the positions of the values that their rules read: JAX's residuals, or PyTorch's saved tensors.
+        pure: all of those rules are built in, so their ops are the same on every call.
+        light: the ops are also small enough to run one by one, with no planning.
+    """
 
     __slots__ = ("active", "followed", "light", "pick_saved", "pure", "saved", "span")
 
     def __init__(self, span: Span, followed_inputs: Iterable[int]) -> None:
+        # This is `sweep.varied`, fused with making the equations and finding the saved values. Code that is seen once
+        # pays for it at every op, and the three as separate passes take over twice as long.
         self.span, inputs = span, tuple(followed_inputs)
         wants = dict.fromkeys(inputs, PLAIN)
         want, version = wants.get, schema.registry_version
         saved: list[int] = []
-        self.active: list[tuple[Step, tuple[int, ...]]] = []  # as `sweep.downstream` would find it
+        self.active: list[tuple[Equation, Wanted]] = []
         self.pure = self.light = True
         for position, node in enumerate(span.nodes, span.start):
             op = node[0]
@@ -59,14 +69,14 @@ class Piece:
         self.pick_saved = picker(self.saved)
 
 
-_pieces: Cache[Piece] = graph_cache()
+_active_spans: Cache[ActiveSpan] = graph_cache()
 
 
-def piece_of(span: Span, followed: tuple[bool, ...]) -> Piece:
+def active_span(span: Span, followed: tuple[bool, ...]) -> ActiveSpan:
     key = (span, followed, schema.registry_version)
-    piece = _pieces.get(key)
-    if piece is None:
-        piece = Piece(span, compress(span.inputs, followed))
+    analysis = _active_spans.get(key)
+    if analysis is None:
+        analysis = ActiveSpan(span, compress(span.inputs, followed))
         if span.recurring:
-            _pieces.put(key, piece, graph_weight(len(span.nodes)))
-    return piece
+            _active_spans.put(key, analysis, graph_weight(len(span.nodes)))
+    return analysis

@@ -1,4 +1,8 @@
-"""The graph of one real run of a function, which may read values and branch on them."""
+"""Concrete tracing: the graph of one real run of a function, as `torch.jit.trace` makes.
+
+The function gets real values and not placeholders, so it may read them and branch. Jacobians, checkpoints and
+custom gradients are built on such graphs.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
@@ -7,7 +11,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from gradients.derivative import has_pure_rules
-from gradients.reverse.activity import piece_of
+from gradients.reverse.active_span import active_span
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.ir import schema
 from tape.ir.graph import Graph, Node, extract, needed
@@ -26,8 +30,8 @@ _graphs: Cache[tuple[Graph, list[int]]] = graph_cache()
 _staged: Cache[Any] = graph_cache()
 
 
-class Transcript(Listening):
-    """Hears every op, across flushes, and holds only the Values that came from outside."""
+class ConcreteTracer(Listening):
+    """A listener that keeps the structure of every op, across flushes, but only the Values that came from outside."""
 
     def __init__(self, followed_outside: Callable[[Value], bool]) -> None:
         self.parts: list[tuple[Span, tuple[int, ...]]] = []  # with a name for each input and number
@@ -74,17 +78,17 @@ class Transcript(Listening):
         self.followed.update(
             -1 - index for index, x in enumerate(self.externals[externals:], externals) if self.followed_outside(x)
         )
-        for span, wiring in self.parts[parts:]:
-            flags = tuple([name in self.followed for name in wiring[: len(span.inputs)]])
-            piece = piece_of(span, flags)
+        for span, input_names in self.parts[parts:]:
+            flags = tuple([name in self.followed for name in input_names[: len(span.inputs)]])
+            analysis = active_span(span, flags)
             entered = [position for position, flag in zip(span.inputs, flags, strict=True) if flag]
-            self.followed.update(offset + position for position in (*entered, *piece.followed))
+            self.followed.update(offset + position for position in (*entered, *analysis.followed))
             offset += span.end
         self.examined = len(self.parts), len(self.externals), offset
         return self.names[value.id] in self.followed if value.id in self.names else self.followed_outside(value)
 
 
-class Transcribed(NamedTuple):
+class ConcreteTrace(NamedTuple):
     """`graph` computes `results` from `arguments`, which are the function's own and then whatever else it used."""
 
     results: Sequence[Tensor]
@@ -92,14 +96,14 @@ class Transcribed(NamedTuple):
     arguments: list[Tensor]
 
 
-def transcribe(
+def trace_concrete(
     function: Callable[..., Sequence[Tensor]],
     arguments: Sequence[Tensor],
     followed_outside: Callable[[Value], bool] | None = None,
     survivors: bool = False,
     on_escape: Callable[[], None] | None = None,
-) -> Transcribed:
-    """Run a function and write down what it did. By default, it is its arguments that count as followed.
+) -> ConcreteTrace:
+    """Run a function, and return the graph of what it did. By default, it is its arguments that count as followed.
 
     With `survivors`, the results are whatever it computed that is still held, however that left the function.
     With `on_escape`, which is told of each time, what depends on nothing followed outside may be converted to NumPy.
@@ -108,28 +112,28 @@ def transcribe(
     own = [x._value for x in sources]
     is_own = set(own).__contains__
     counts = is_own if followed_outside is None else lambda value: not is_own(value) and followed_outside(value)
-    with Transcript(counts) as transcript:
-        transcript.made, transcript.on_escape = [] if survivors else None, on_escape
+    with ConcreteTracer(counts) as tracer:
+        tracer.made, tracer.on_escape = [] if survivors else None, on_escape
         for value in own:
-            transcript.name(value)
+            tracer.name(value)
         results = function(*sources)
     if survivors:
-        results = list(map(Tensor, transcript.survivors()))
-    outputs = tuple([transcript.name(x._value) for x in results])
-    externals = transcript.externals
-    key = (tuple(transcript.parts), tuple([value.type for value in externals]), len(own), outputs)
-    graph, used = _graphs.get(key) or _graphs.put(key, _written_out(*key), graph_weight(transcript.offset))
-    return Transcribed(results, graph, [Tensor(externals[index]) for index in used])
+        results = list(map(Tensor, tracer.survivors()))
+    outputs = tuple([tracer.name(x._value) for x in results])
+    externals = tracer.externals
+    key = (tuple(tracer.parts), tuple([value.type for value in externals]), len(own), outputs)
+    graph, used = _graphs.get(key) or _graphs.put(key, _joined_spans(*key), graph_weight(tracer.offset))
+    return ConcreteTrace(results, graph, [Tensor(externals[index]) for index in used])
 
 
-def _written_out(
+def _joined_spans(
     parts: Sequence[tuple[Span, tuple[int, ...]]], types: Sequence[Type], arity: int, outputs: Sequence[int]
 ) -> tuple[Graph, list[int]]:
     nodes: list[Node] = [input_node(type_) for type_ in types]
     places = {-1 - index: index for index in range(len(types))}
     offset = 0
-    for span, wiring in parts:
-        for position, name in zip(chain(span.inputs, span.numbers), wiring, strict=True):
+    for span, input_names in parts:
+        for position, name in zip(chain(span.inputs, span.numbers), input_names, strict=True):
             places[offset + position] = places[name]
         for position, node in enumerate(span.nodes, span.start):
             if node[0].schema not in INPUTS:
@@ -145,7 +149,7 @@ def _written_out(
 def staged(
     transform: Callable[..., Sequence[Tensor]], graph: Graph, arguments: Sequence[Tensor], *options: Hashable
 ) -> Sequence[Tensor]:
-    """`transform(graph, arguments, *options)`. If only built-in rules can run in it, it is traced once."""
+    """`transform(graph, arguments, *options)`. If only built-in rules can run in it, it is traced once and cached."""
     key = (transform, graph, tuple([x._value.type for x in arguments]), options, schema.registry_version)
     found = _staged.get(key)
     if found is None:
