@@ -32,6 +32,7 @@ def through_control_flow(signature: Signature, inputs: Sequence[Series], expand:
     """The series of the results of a Scan, If or While. All the series have one length."""
     attrs, length = signature.attrs, len(inputs[0])
     varied = [any(x is not None for x in series[1:]) for series in inputs]
+    results: Sequence[Tensor]
     if signature.schema is COND:
         branches = attrs["if_true"], attrs["if_false"]
         wanted = list(map(any, zip(*[varied_outputs(branch, varied[1:]) for branch in branches], strict=True)))
