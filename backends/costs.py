@@ -20,11 +20,12 @@ XLA_PRODUCT, PRODUCT_BYTES = 4.0, 1 << 12  # and each matrix product above this 
 XLA_WAKING, WAKING_BYTES, WAKINGS = 25.0, 1 << 16, 8  # a larger one wakes the pool, which after a few stays awake
 COMPILE, COMPILE_NODE = 80_000.0, 4000.0
 COMPILE_LOOP, LOOP_BYTES = 4000.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
-# Code that has lasted tends to go on. After this many runs, losing this share of the price of compiling is enough.
+# A program is compiled once the time that it has lost on NumPy reaches a share of the compile time. Code that has run
+# often tends to go on, so the share falls with the number of runs.
 SHARES = ((0, 1.0), (32, 0.35), (1000, 0.1))
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
-TIDY_NODE, TIDY_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
-GENERATING_RUNS = 128
+OPTIMISE_NODE, OPTIMISE_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
+CODEGEN_RUNS = 128
 WHILE_STEPS = 20  # a guess, since only the values know
 
 
@@ -83,10 +84,10 @@ def runs_inline(graph: Graph) -> bool:
     return sum(type_.size for node in graph.body for type_ in node[0].outputs) < INLINE_ELEMENTS
 
 
-def compilation(graph: Graph) -> float:
+def compile_time(graph: Graph) -> float:
     return COMPILE + sum(COMPILE_NODE + COMPILE_LOOP * (op.nbytes >= LOOP_BYTES) for op in graph.signatures())
 
 
-def runs_on_numpy(price: float, saving: float) -> float:
-    """How many runs a program gets before it is compiled."""
-    return min(max(runs, share * price // saving) for runs, share in SHARES) if saving > 0 else math.inf
+def runs_on_numpy(cost: float, saving: float) -> float:
+    """How many runs a program gets before it is compiled, if that takes `cost` and gains `saving` on each run."""
+    return min(max(runs, share * cost // saving) for runs, share in SHARES) if saving > 0 else math.inf

@@ -1,4 +1,7 @@
-"""The planner: the log's executor. It runs a light flush op by op at first, and makes a program of any other."""
+"""The planner, which the log hands each flush to. It chooses how the work is run.
+
+Small work that is new runs op by op. Anything else becomes a Program, which is cached under the flush.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,11 @@ from typing import Any
 from backends import costs
 from backends.cancellation import check, checked, scopes
 from backends.devices import runtime
+from backends.devices.threads import wait as wait
 from backends.numpy.immediate import run_immediately
 from backends.numpy.plan import QUIET, Undo
-from backends.program import Program
+from backends.program import EMPTY, Program, program_for
 from backends.settings import settings, totals
-from backends.threads import wait as wait
 from tape.cache import Cache, SeenCounter, graph_cache, graph_weight
 from tape.ir.graph import Node
 from tape.ir.schema import INPUTS, input_node
@@ -30,23 +33,23 @@ _signature, _light, _nbytes = itemgetter(0), attrgetter("light"), attrgetter("nb
 def execute(
     flush: Flush, data: list[Any], undo: Undo, store: Store | None = None
 ) -> tuple[Sequence[int], Sequence[Any]]:
-    """Run a flush: the positions of the pending nodes that are held, and their data."""
+    """Run a flush. Returns the positions of the pending nodes that are held, and their data."""
     program = programs.get(flush)
     if program is None:
         nodes = _nodes_of(flush)
         results: list[Any] = []
         runs = _seen.count(flush, len(nodes)) - 1 if _is_light(nodes) else None
-        if runs is not None and runs < costs.TIDY_RUNS and run_unplanned(nodes, data, results):
+        if runs is not None and runs < costs.OPTIMISE_RUNS and run_unplanned(nodes, data, results):
             kept = [p for p in compress(range(len(nodes)), flush.held) if nodes[p][0].schema not in INPUTS]
             return kept, list(map(results.__getitem__, kept))
-        program = Program(nodes, flush.held, partial(programs.grow, flush), runs or 0)
+        program = program_for(nodes, flush.held, partial(programs.grow, flush), runs or 0)
         programs.put(flush, program, graph_weight(len(nodes) + len(program.graph.nodes)))
-    if program.idle:
+    if program.state is EMPTY:
         return (), ()
     if scopes:
         check()
-    if settings.witness is not None:
-        settings.witness(program.nodes, program)
+    if settings.observer is not None:
+        settings.observer(program.nodes, program)
     computed = program.run(data, undo, store)
     return ((), ()) if computed is None else (program.results, computed)
 
@@ -70,7 +73,7 @@ def _is_light(nodes: tuple[Node, ...]) -> bool:
 
 
 def run_unplanned(nodes: Sequence[Node], data: Iterable[Any], results: list[Any]) -> bool:
-    """Run light nodes with no plan. It declines if one fails: a plan knows how to spoil only what depends on it."""
+    """Run light nodes with no plan. False if one fails, since only a plan can go on with the rest."""
     if settings.mode == "xla" and runtime.usable:
         return False
     try:
@@ -78,6 +81,6 @@ def run_unplanned(nodes: Sequence[Node], data: Iterable[Any], results: list[Any]
     except Exception:
         return False
     totals.numpy_runs += 1
-    if settings.witness is not None:
-        settings.witness(tuple(nodes), None)
+    if settings.observer is not None:
+        settings.observer(tuple(nodes), None)
     return True

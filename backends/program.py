@@ -9,29 +9,30 @@ from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from backends import costs
 from backends.cancellation import scopes
+from backends.constants import constant_bytes
 from backends.devices import NoHostDevice, customs, fetch, groups, put, runtime
-from backends.numpy.codegen import function_of
+from backends.devices.unchecked import verified
+from backends.numpy.codegen import generate_function
 from backends.numpy.plan import QUIET, Plan, Undo
-from backends.passes.algebra import optimised
-from backends.passes.constant_folding import constant_bytes
+from backends.passes.optimise import optimised
 from backends.passes.simplify import Simplifier
-from backends.passes.stages import Runner, Stage, Staged, by_place, last_device, reaches_apart
+from backends.passes.stages import Stage, has_isolated_device, isolated_stages, last_device
 from backends.registry import NUMPY, Bound
 from backends.settings import settings, totals
-from backends.unchecked import verified
 from backends.xla.compilation import CompileError, DeviceRunner, XlaGraph
 from backends.xla.donation import is_shared
 from backends.xla.lowering import UntraceableKernel
+from backends.xla.pipeline import Pipeline, Runner
 from backends.xla.sharded import split_axis
 from tape import collector
 from tape.errors import Failure
-from tape.ir.graph import Node, needed
+from tape.ir.graph import Graph, Node, needed
 from tape.ir.schema import INPUTS
 from tape.ir.types import HOST
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
@@ -39,91 +40,102 @@ from tape.recorder.flushing import Store
 from tape.recorder.listeners import picker
 
 _NUMPY_DATA = {np.ndarray, float, int, bool, np.float32, np.float64, np.int64, np.bool_}
+_REFUSALS = CompileError, NoHostDevice, UntraceableKernel
 
 
 class State(IntEnum):
-    """How far a program has come. It only moves down this list, to one of the last three."""
+    """How far a program has come. It only moves down this list, and ends at one of the last three."""
 
-    RECORDED = 0  # its graph is as it was recorded, and `due` is the run at which to think about optimising it
+    RECORDED = 0  # its graph is as it was recorded, and `due` is the run at which to consider optimising it
     OPTIMISED = 1
     SCHEDULED = 2  # from here on, `due` is the first run that "auto" mode gives to XLA
     COMPILED = 3  # `compiled` runs it
     REFUSED = 4  # `refusal` says why XLA cannot
-    SPLIT = 5  # it reaches a group or a custom device, and `compiled` runs a program for each place
+    EMPTY = 5  # it has no results and no effects, and is never run
 
 
-RECORDED, OPTIMISED, SCHEDULED, COMPILED, REFUSED, SPLIT = State  # a global is faster to read than a member
+RECORDED, OPTIMISED, SCHEDULED, COMPILED, REFUSED, EMPTY = State  # a global is faster to read than a member
+
+
+class Work(NamedTuple):
+    """What a flush has to compute. Positions are those of the log."""
+
+    nodes: tuple[Node, ...]  # as they were recorded
+    graph: Graph
+    sources: list[int]  # the positions of the graph's inputs
+    results: list[int]  # and of its outputs
+    dead: list[int]  # the inputs that nothing holds any more
+    jitted: bool  # it calls a function under `jit`, whose user wants no wait before compiling
+
+
+def _work(nodes: tuple[Node, ...], held: bytes) -> Work:
+    sources = [position for position, node in enumerate(nodes) if len(node) == 1 and node[0].schema in INPUTS]
+    simplifier = Simplifier([nodes[position] for position in sources])
+    moved: list[Any] = [None] * len(nodes)
+    for index, position in enumerate(sources):
+        moved[position] = index
+    results = [p for p in compress(range(len(nodes)), held) if moved[p] is None and nodes[p][0].items is None]
+    # Dead nodes go first. An equal node would otherwise be merged into one, and be computed long before its use.
+    for position in sorted(needed(nodes, results)):
+        if moved[position] is None:
+            moved[position] = simplifier.add((nodes[position][0], *map(moved.__getitem__, nodes[position][1:])))
+    graph = simplifier.graph([moved[position] for position in results])
+    return Work(nodes, graph, sources, results, [p for p in sources if not held[p]], simplifier.jitted)
+
+
+@collector.paused()
+def program_for(nodes: tuple[Node, ...], held: bytes, grow: Callable[[int], None], runs: int) -> Program:
+    """The program that computes those of a flush's nodes that are held."""
+    work = _work(nodes, held)
+    return (SplitProgram if has_isolated_device(work.graph) else Program)(work, grow, runs)
 
 
 class Program:
-    """The work of one flush, and its history.
+    """The work of one flush, with how often it has run and what has been prepared for running it.
 
     Args:
-        grow: told of the bytes that it comes to keep alive, besides its nodes.
-        whole: it is the part of another program for one place, and is not split again.
+        grow: called with the number of bytes, whenever the program comes to keep more alive than its nodes.
+        runs: how often the work has already run without a program.
     """
 
-    @collector.paused()
-    def __init__(
-        self, nodes: tuple[Node, ...], held: bytes, grow: Callable[[int], None], runs: int = 0, whole: bool = False
-    ) -> None:
-        self.nodes, self.grow, self.runs = nodes, grow, runs
-        # Positions in the log: of the graph's inputs, and of its outputs.
-        self.sources = [position for position, node in enumerate(nodes) if len(node) == 1 and node[0].schema in INPUTS]
-        simplifier = Simplifier([nodes[position] for position in self.sources])
-        moved: list[Any] = [None] * len(nodes)
-        for index, position in enumerate(self.sources):
-            moved[position] = index
-        self.results = [p for p in compress(range(len(nodes)), held) if moved[p] is None and nodes[p][0].items is None]
-        # Dead nodes go first. A later twin would otherwise be merged into one, and be computed long before its use.
-        for position in sorted(needed(nodes, self.results)):
-            if moved[position] is None:
-                moved[position] = simplifier.add((nodes[position][0], *map(moved.__getitem__, nodes[position][1:])))
-        self.graph = simplifier.graph([moved[position] for position in self.results])
-        self.idle = not self.results and not any(node[0].effect for node in simplifier.nodes)
-        self.urgent, self.splits = simplifier.urgent, not whole and reaches_apart(self.graph)
-        self.pick = picker(self.sources)
-        self.dead = [position for position in self.sources if not held[position]]
+    def __init__(self, work: Work, grow: Callable[[int], None], runs: int = 0) -> None:
+        self.nodes, self.graph, self.sources, self.results, self.dead, self.jitted = work
+        self.grow, self.runs, self.pick = grow, runs, picker(work.sources)
         self.remote = [(i, t.device) for i, t in enumerate(self.graph.output_types) if t.device != HOST]
-        self.state, self.due = RECORDED, 0.0
+        self.state, self.due = RECORDED if self.results or self.graph.has_effect() else EMPTY, 0.0
         self.plan: Plan | None = None
-        self.function: Bound | None = None
-        self.for_xla: XlaGraph | None = None  # kept from pricing it until it is compiled
+        self.function: Bound | None = None  # generated from the plan
+        self.for_xla: XlaGraph | None = None  # kept from estimating its compile time until it is compiled
         self.compiled: Runner | None = None
         self.refusal: Exception | None = None
 
     def run(self, data: list[Any], undo: Undo, store: Store | None = None) -> list[Any] | None:
-        """The results, or None if they have gone to `store`."""
+        """The results, or None if they have gone to `store`. `data` has an entry for each of `nodes`."""
         mode = settings.mode if runtime.usable else "numpy"
         self.runs += 1
         if self.state < SCHEDULED:
             self._review(mode)
-        if self.state is SPLIT or (self.runs >= self.due if mode == "auto" else mode == "xla"):
+        if self.runs >= self.due if mode == "auto" else mode == "xla":
             try:
                 return self._run_on_xla(data, undo, store)
-            except (CompileError, NoHostDevice, UntraceableKernel) as error:
+            except _REFUSALS as error:
                 return self._run_refused(error, mode, data, store)
         return self._run_on_numpy(data, undo)
 
     # From one state to the next
 
     def _review(self, mode: str) -> None:
-        """Optimise the graph and work out when to compile it, unless it has not yet lost enough time for that."""
-        if self.splits:
-            self._optimise()
-            self.compiled = Staged(self.graph, by_place(self.graph), partial(_in_its_place, self.grow))
-            self.due, self.state = math.inf, SPLIT
-            return
+        """Optimise the graph and decide when to compile it, once the time lost on NumPy would have paid for that."""
         if mode == "numpy":
             if self.runs > 1:
                 self._optimise()
             return
-        if mode == "auto" and self.state is RECORDED and not self.urgent:
+        if mode == "auto" and self.state is RECORDED and not self.jitted:
             if self.runs < self.due:
                 return
             saving = costs.saving(self.graph)
-            wait = math.ceil(costs.TIDY_NODE * len(self.graph.nodes) / saving) if saving > 0 else math.inf
-            if self.runs < (due := min(wait, costs.TIDY_RUNS)):
+            wait = math.ceil(costs.OPTIMISE_NODE * len(self.graph.nodes) / saving) if saving > 0 else math.inf
+            if self.runs < (due := min(wait, costs.OPTIMISE_RUNS)):
                 self.due = due
                 return
         self._optimise()
@@ -131,7 +143,7 @@ class Program:
 
     @collector.paused()
     def _optimise(self) -> None:
-        """This also drops the dead inputs. It is not worth the time for a graph that never comes back."""
+        """Run the passes, and drop the unused inputs. That is not worth the time for a graph that never comes back."""
         if self.state is not RECORDED:
             return
         graph = optimised(self.graph.pruned())
@@ -148,9 +160,9 @@ class Program:
         if self.state >= SCHEDULED:
             return self.due - 1
         saving = costs.saving(self.graph)
-        if self.urgent:  # `jit` does not wait, unless NumPy is the faster
+        if self.jitted:  # `jit` does not wait, unless NumPy is the faster
             return 0 if saving > 0 or self.remote or costs.runs_inline(self.graph) else math.inf
-        return costs.runs_on_numpy(self._for_xla().price(), saving) if saving > 0 else math.inf
+        return costs.runs_on_numpy(self._for_xla().compile_time(), saving) if saving > 0 else math.inf
 
     def _for_xla(self) -> XlaGraph:
         dead = set(self.dead)
@@ -168,8 +180,6 @@ class Program:
 
     def _run_on_xla(self, data: list[Any], undo: Undo, store: Store | None) -> list[Any] | None:
         if self.state is not COMPILED:
-            if self.state is SPLIT:
-                return self.compiled(list(self.pick(data)))  # type: ignore[misc]
             if self.state is REFUSED:
                 raise copy.copy(self.refusal)  # type: ignore[misc]
             self._compile()
@@ -179,7 +189,7 @@ class Program:
             if Failure not in map(type, inputs := list(self.pick(data))):
                 totals.xla_runs += 1
                 destroyed = [self.sources[index] for index in compiled.donated]
-                if compiled.in_place(inputs, shared, partial(self._hand_over, store, destroyed)):
+                if compiled.in_place(inputs, shared, partial(self._store_results, store, destroyed)):
                     return None
         elif Failure not in map(type, inputs := list(self.pick(data))):
             totals.xla_runs += 1
@@ -191,22 +201,21 @@ class Program:
         """XLA cannot compile the graph. NumPy computes the results even where this raises, so that none is lost."""
         first = self.refusal is None
         self.refusal = copy.copy(error)  # without the traceback, whose frames hold this run's data
-        if self.state is not SPLIT:
-            self.for_xla, self.state = None, REFUSED
+        self.for_xla, self.state = None, REFUSED
         if mode == "xla" and type(error) is not NoHostDevice:
             return [Failure(error)] * len(self.results)
-        if type(error) is CompileError and (self.state is SPLIT or last_device(self.graph) != HOST):
+        if type(error) is CompileError and last_device(self.graph) != HOST:
             if store is not None:
                 temporaries = {p for p, node in enumerate(self.nodes) if node[0].schema not in INPUTS}
-                self._hand_over(store, list(temporaries.difference(self.results)), self._run_on_numpy(data, None))
+                self._store_results(store, list(temporaries.difference(self.results)), self._run_on_numpy(data, None))
             raise error
         self.due = math.inf
         if first and type(error) is not UntraceableKernel:
             warnings.warn(f"{error}\nThe program stays on NumPy, which may be slower.", RuntimeWarning, stacklevel=1)
         return self._run_on_numpy(data, None)
 
-    def _hand_over(self, store: Any, spent: list[int], results: list[Any]) -> None:
-        """The log may be flushed again before it is reset, and must not then read or run the nodes that are spent."""
+    def _store_results(self, store: Any, spent: list[int], results: list[Any]) -> None:
+        """Also clear the `spent` nodes: a log that is flushed again before it is reset must not read or run them."""
         store([*self.results, *spent], [*results, *[None] * len(spent)])
 
     def _run_on_numpy(self, data: list[Any], undo: Undo | None) -> list[Any]:
@@ -218,13 +227,13 @@ class Program:
         elif self.function is not None and not scopes:
             try:
                 return QUIET.copy().run(self.function, *inputs)
-            except Exception:  # light ops may run again, and the plan knows how to spoil only what depends on this
+            except Exception:  # light ops may run again, and the plan goes on with what does not depend on the failure
                 pass
         if self.plan is None:
             with collector.paused():
                 self.plan = Plan(self.graph)
-        if self.runs == costs.GENERATING_RUNS and all(node[0].light for node in self.graph.nodes):
-            self.function = function_of(self.graph, dict(self.plan.numbers))
+        if self.runs == costs.CODEGEN_RUNS and all(node[0].light for node in self.graph.nodes):
+            self.function = generate_function(self.graph, dict(self.plan.converters))
         donated = set(map(id, map(data.__getitem__, self.dead))) if self.dead and undo is not None else ()
         results = QUIET.copy().run(self.plan.run, inputs, donated, undo)
         for index, device in self.remote:
@@ -232,12 +241,27 @@ class Program:
         return results
 
 
-def _in_its_place(grow: Callable[[int], None], stage: Stage) -> Runner:
-    """A stage of `by_place`, as a program of its own. NumPy takes over where an input is a Failure."""
+class SplitProgram(Program):
+    """A program that reaches a group of devices or a custom one. Each of its stages is a program of its own."""
+
+    def run(self, data: list[Any], undo: Undo, store: Store | None = None) -> list[Any] | None:
+        self.runs += 1
+        if self.compiled is None:
+            self._optimise()
+            self.compiled = Pipeline(self.graph, isolated_stages(self.graph), partial(_stage_runner, self.grow))
+            self.due, self.state = math.inf, COMPILED
+        try:
+            return self.compiled(list(self.pick(data)))
+        except _REFUSALS as error:
+            return self._run_refused(error, settings.mode, data, store)
+
+
+def _stage_runner(grow: Callable[[int], None], stage: Stage) -> Runner:
+    """Runs one of `isolated_stages`. NumPy takes over where an input is a Failure."""
     graph, outputs = stage.graph, set(stage.graph.outputs)
     held = bytes(p < graph.arity or p in outputs for p in range(len(graph.nodes)))
-    program = Program(graph.nodes, held, grow, whole=True)
-    if stage.device in groups:  # a group does not wait: NumPy would use one device
+    program = Program(_work(graph.nodes, held), grow)
+    if stage.device in groups:  # a group is compiled at once: NumPy would use one device
         program._optimise()
         program.state = SCHEDULED
     order = picker(list(map({p: index for index, p in enumerate(program.results)}.__getitem__, graph.outputs)))

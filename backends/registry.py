@@ -90,7 +90,7 @@ def _attribute(function: str, xp: Any, signature: Signature) -> Bound:
 
 
 def bind(signature: Signature, backend: str) -> Bound:
-    """The function that computes this signature's result from its inputs, casts included."""
+    """Specialise an op's kernel to a signature: a function from its inputs to its result, casts included."""
     schema = signature.schema
     implementation = schema.kernels[backend]
     function = implementation.binder(np if backend == NUMPY else jnp, signature)
@@ -115,12 +115,24 @@ def conformed(result: Any, signature: Signature) -> Any:
     return tuple(x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(result, signature.type, strict=True))
 
 
+def calls_back(op: Signature) -> bool:
+    """Whether an XLA program has to call Python for this op."""
+    return XLA in op.schema.kernels and op.schema.kernels[XLA].host
+
+
+def can_fail(op: Signature) -> bool:
+    """Whether the op itself, apart from any graphs in it, can clear an XLA program's error flag."""
+    return op.can_fail or calls_back(op)
+
+
 class _Lowering(threading.local):
-    ok: Any = None  # whether every check so far holds, in the XLA program being built; None if it has none
-    platform: str | None = None  # what that program is for; None if it is exported, or is part of one of JAX's
+    """What kernels may know of the XLA program that this thread is building."""
+
+    ok: Any = None  # its error flag: whether every check so far holds, or None if it has no checks
+    platform: str | None = None  # what it will run on; None if it is exported, or is part of one of JAX's
     loops = 0  # how many loops the op being lowered is inside
-    fences = 0
-    fenced_loop = False
+    barriers = 0  # how many optimisation barriers it has
+    barrier_in_loop = False
 
 
 lowering = _Lowering()
@@ -135,10 +147,10 @@ def lowering_for(platform: str) -> Iterator[None]:
         lowering.platform = outer
 
 
-def fence(arrays: T) -> T:
+def barrier(arrays: T) -> T:
     """The same arrays, which XLA will not fuse with what makes them."""
-    lowering.fences += 1
-    lowering.fenced_loop |= lowering.loops > 0
+    lowering.barriers += 1
+    lowering.barrier_in_loop |= lowering.loops > 0
     return lax.optimization_barrier(arrays)
 
 
@@ -158,7 +170,7 @@ def by_platform(default: Bound, *, cpu: Bound | None = None, tpu: Bound | None =
 
 
 def require(xp: Any, holds: Array, error: Callable[[], Exception]) -> None:
-    """Fail unless every element holds. XLA only lowers a flag; the planner then asks NumPy for the error."""
+    """Fail unless every element holds. XLA only clears the error flag, and NumPy then runs again to raise."""
     if xp is not np:
         lowering.ok = xp.all(holds) if lowering.ok is None else lowering.ok & xp.all(holds)
     elif not np.all(holds):

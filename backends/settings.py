@@ -16,7 +16,7 @@ def checked_mode(mode: str, source: str) -> str:
 class _Settings(threading.local):
     mode = checked_mode(os.environ.get("AUTODIFF_EXECUTION") or "auto", "AUTODIFF_EXECUTION")
 
-    witness: Callable[..., None] | None = None  # told of each run, for `explain`
+    observer: Callable[..., None] | None = None  # called with the nodes and the program of each run, for `explain`
 
 
 class _Totals:

@@ -55,7 +55,7 @@ class _Run(NamedTuple):
     compilations: int  # the total before it
 
 
-class _Witness(Log):
+class _ObservedLog(Log):
     """A log that notes the user's line for every op, and the cause of every run."""
 
     def __init__(self) -> None:
@@ -151,18 +151,18 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Call `f(*args, **kwargs)` once, and say what ran on NumPy, what was compiled, what `jit` ran eagerly, and why."""
     if not unobserved():
         raise RuntimeError("call ad.explain outside any tape or transform, and put those inside the function")
-    outer, log = thread.log, _Witness()
+    outer, log = thread.log, _ObservedLog()
     outer.flush()
     earlier = [program.nodes for program in planner.programs.contents() if program is not None][::-1]
     on_xla: list[int] = []  # the total before each run
 
-    def witness(nodes: tuple[Node, ...], program: Program | None) -> None:
+    def observer(nodes: tuple[Node, ...], program: Program | None) -> None:
         on_xla.append(totals.xla_runs)
         log.note(nodes, program)
 
     eager_calls: dict[str, str] = {}
     try:
-        thread.log, settings.witness, _notes.eager_calls = log, witness, eager_calls
+        thread.log, settings.observer, _notes.eager_calls = log, observer, eager_calls
         result = f(*args, **kwargs)
         log.reader = "the function's result"
         log.flush()
@@ -170,7 +170,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
             if isinstance(leaf, Tensor):
                 leaf.block_until_ready()
     finally:
-        thread.log, settings.witness, _notes.eager_calls = outer, None, None
+        thread.log, settings.observer, _notes.eager_calls = outer, None, None
 
     groups: dict[str, list[_Run]] = {}
     xla: Counter[str] = Counter()

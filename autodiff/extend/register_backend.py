@@ -6,8 +6,8 @@ from autodiff.containers.structure import flatten_any
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.graph import Graph
 from autodiff.graphs.rewriting import portable, tidied
-from backends.custom import Custom
 from backends.devices import customs, put
+from backends.devices.custom import CustomDevice
 from backends.settings import MODES
 from tape.ir import graph as graphs
 from tape.recorder.log import thread
@@ -37,7 +37,7 @@ def register_backend(name: str, backend: Any) -> None:
     if missing:
         raise TypeError(f"the backend {name!r} needs three methods, and {backend!r} lacks {'; '.join(missing)}")
     thread.log.flush()
-    customs[name] = Custom(name, backend() if isinstance(backend, type) else backend, _presented, put)
+    customs[name] = CustomDevice(name, backend() if isinstance(backend, type) else backend, _presented, put)
 
 
 def _presented(stage: graphs.Graph) -> tuple[Graph, list[int]]:

@@ -14,7 +14,8 @@ from autodiff.graphs.guarding import guarded
 from autodiff.graphs.rewriting import portable, specialised
 from backends.devices import runtime
 from backends.passes.simplify import simplified
-from backends.xla.lowering import calls_back, lower, pinned_settings, with_flag
+from backends.registry import calls_back
+from backends.xla.lowering import lower, pinned_settings, with_flag
 from tape.errors import TraceError
 from tape.ir import graph as graphs
 from tape.ir.symbolic_sizes import PositivePart, Size, Symbol, evaluate

@@ -19,7 +19,7 @@ from autodiff.interop.guests import Guest
 from autodiff.transforms.calls import wraps
 from autodiff.transforms.flat import mapped, pushed
 from backends.devices import runtime
-from backends.passes.algebra import optimised
+from backends.passes.optimise import optimised
 from backends.passes.simplify import simplified
 from backends.xla.lowering import lower, pinned_settings, with_flag
 from gradients.flags import spread

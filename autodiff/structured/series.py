@@ -14,7 +14,8 @@ from itertools import compress
 from math import comb, factorial
 from typing import Any, NamedTuple
 
-from backends.passes.simplify import is_zeros, simplified
+from backends.constants import is_zeros
+from backends.passes.simplify import simplified
 from gradients.concrete_trace import trace_concrete
 from gradients.derivative import derivative_of
 from gradients.flags import spread

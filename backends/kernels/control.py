@@ -4,11 +4,11 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from backends.constants import constant_bytes
 from backends.numpy.plan import Plan
-from backends.passes.algebra import optimised
-from backends.passes.constant_folding import constant_bytes
-from backends.registry import NUMPY, XLA, Array, Bound, binder, fence, kernel, lowering
-from backends.xla.lowering import can_fail, lower, with_flag
+from backends.passes.optimise import optimised
+from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, can_fail, kernel, lowering
+from backends.xla.lowering import lower, with_flag
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.ir.graph import Graph
 from tape.ir.schema import Signature
@@ -143,7 +143,7 @@ def while_on_xla(xp: Any, signature: Signature) -> Bound:
 
 @kernel("After")
 def after(xp: Any, x: Array, *others: Array) -> Array:
-    return x if xp is np else fence((x, *others))[0]
+    return x if xp is np else barrier((x, *others))[0]
 
 
 @kernel("Print", host=True, halves=True)

@@ -10,6 +10,7 @@ from scipy.linalg import get_blas_funcs
 
 from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, kernel
 from tape.ir.schema import Signature
+from tape.ops.cumulative import CUMSUM
 
 BLOCK = 60  # not a power of two, so that the blocks' elements do not compete for the same cache lines
 
@@ -27,7 +28,7 @@ def _directed(scan: Bound, signature: Signature) -> Bound:
 
 @binder("Cumsum", "Cumprod", backend=NUMPY, passes=6)
 def accumulate(xp: Any, signature: Signature) -> Bound:
-    ufunc, axis = np.add if signature.schema.name == "Cumsum" else np.multiply, signature.attrs["axis"]
+    ufunc, axis = np.add if signature.schema is CUMSUM else np.multiply, signature.attrs["axis"]
 
     def by_slabs(x: np.ndarray) -> np.ndarray:
         result = np.array(x, order="C")
@@ -88,7 +89,7 @@ def _blocked_cumsum(x: Array) -> Array:
 
 @binder("Cumsum", "Cumprod", backend=XLA)
 def accumulate_on_xla(xp: Any, signature: Signature) -> Bound:
-    type_, summing = signature.type, signature.schema.name == "Cumsum"
+    type_, summing = signature.type, signature.schema is CUMSUM
     on_cpu: Bound = partial(_scanned, *((xp.add, 0) if summing else (xp.multiply, 1)), **signature.attrs)
     if summing and type_.ndim == 1 and type(type_.size) is int and type_.size > BLOCK**2:
         on_cpu = _directed(_blocked_cumsum, signature)

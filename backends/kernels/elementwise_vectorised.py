@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from backends.registry import Array, Bound, by_platform, fence
+from backends.registry import Array, Bound, barrier, by_platform
 from tape.ir.schema import Signature
 from tape.ops.elementwise import horner
 
@@ -76,7 +76,7 @@ _FUNCTIONS: dict[str, Bound] = {
 
 # XLA turns `atan2(y, 1)` into an `atan` that JAX 0.10 miscompiles for 512-bit vectors. The barrier hides the 1.
 _GUARDED: dict[str, Bound] = {
-    "atan2": lambda y, x: jnp.atan2(y, fence(x)),
+    "atan2": lambda y, x: jnp.atan2(y, barrier(x)),
     "atan": lambda x: _GUARDED["atan2"](x, jnp.ones((), x.dtype)),
 }
 

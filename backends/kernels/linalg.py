@@ -13,7 +13,7 @@ from numpy.linalg import LinAlgError
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, require
-from backends.xla.options import as_routine
+from backends.xla.routines import as_routine
 from tape.ir.schema import Signature
 from tape.ir.types import HALVES, float32
 from tape.ops.linalg import CHOLESKY, INV, LU, SOLVE, TRIANGULAR_SOLVE
@@ -301,8 +301,8 @@ def cholesky_on_numpy(xp: Any, signature: Signature) -> Bound:
 
 def _all_or_nothing(xp: Any, factor: Array) -> Array:
     """Builds of LAPACK differ in whether a NaN on the way spoils the whole factor. Here it does."""
-    spoiled = xp.isnan(diagonal(xp, factor)).any(-1)[..., None, None]
-    return xp.where(spoiled, xp.tril(xp.full_like(factor, np.nan)), factor)
+    has_failure = xp.isnan(diagonal(xp, factor)).any(-1)[..., None, None]
+    return xp.where(has_failure, xp.tril(xp.full_like(factor, np.nan)), factor)
 
 
 @binder(CHOLESKY, backend=XLA)

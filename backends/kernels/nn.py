@@ -7,7 +7,7 @@ from jax import lax
 
 from backends.kernels.reductions import summing
 from backends.kernels.shapes import SHARED, shared
-from backends.registry import NUMPY, XLA, Array, Bound, binder, fence, kernel
+from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, kernel
 from tape.ir.schema import Signature
 from tape.ops.reductions import kept_shape
 
@@ -110,7 +110,7 @@ def _shifted(xp: Any, x: Array, axes: Axes) -> tuple[Array, Array]:
         if np.isfinite(top).all():
             return x - top, top
     else:
-        x = fence(x)  # fused with a product before it, `x - top` could be far above 0
+        x = barrier(x)  # fused with a product before it, `x - top` could be far above 0
         top = xp.max(x, axes, keepdims=x.ndim > 1, initial=lowest)
     return xp.where(x == top, 0, x - top), top
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.registry import NUMPY, XLA, Bound, binder, by_platform, fence
+from backends.registry import NUMPY, XLA, Bound, barrier, binder, by_platform
 from tape.ir.schema import Signature
 
 
@@ -17,7 +17,7 @@ def matmul(xp: Any, signature: Signature) -> Bound:
         # On a CPU, XLA would copy a stack to flatten it, and fold a transpose into the product, which then takes a
         # slower library. Avoiding both saves a small transformer 7%.
         shape = signature.type.shape
-        return by_platform(xp.matmul, cpu=lambda x, y: (fence(x.reshape(-1, b.shape[0])) @ y).reshape(shape))
+        return by_platform(xp.matmul, cpu=lambda x, y: (barrier(x.reshape(-1, b.shape[0])) @ y).reshape(shape))
     return xp.matmul
 
 

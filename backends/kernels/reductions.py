@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from backends.kernels.shapes import SHARED, shared
-from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, fence
+from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform
 from tape.ir.schema import Signature
 from tape.ir.types import Shape
 from tape.ops import count
@@ -30,7 +30,7 @@ def _by_slices(xp: Any, combine: np.ufunc, signature: Signature) -> Bound | None
         return None
     places = [dict(zip(axes, place, strict=True)) for place in np.ndindex(*[shape[axis] for axis in axes])]
     keys = [tuple(place.get(axis, slice(None)) for axis in range(len(shape))) for place in places]
-    function, finish = getattr(xp, combine.__name__), np.asarray if xp is np else fence
+    function, finish = getattr(xp, combine.__name__), np.asarray if xp is np else barrier
     return lambda x: finish(functools.reduce(function, [x[key] for key in keys]))
 
 
@@ -94,7 +94,7 @@ def _folded_sum(xp: Any, axes: tuple[int, ...], x: Array) -> Array:
         terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=False)] + terms[len(terms) // 2 * 2 :]
     if parts == size and len(axes) == 1:
         return xp.squeeze(terms[0], axis)
-    return xp.sum(fence(terms[0]), axes)
+    return xp.sum(barrier(terms[0]), axes)
 
 
 @binder("Mean", passes=3)

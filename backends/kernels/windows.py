@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, fence, kernel
+from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform, kernel
 from tape.ir.schema import Signature
 from tape.ir.types import HALVES, Shape, float32
 from tape.ops.windows import Padding, span, window_counts
@@ -40,7 +40,7 @@ def _canvas(xp: Any, x: Array, spread: Shape, padding: Padding) -> Array:
     """The image as the windows see it."""
     margins = [(*pads, gap - 1) for pads, gap in zip(padding, spread, strict=True)]
     x = _padded(xp, x, [(0, 0, 0), *margins, (0, 0, 0)])
-    return x if xp is np else fence(x)  # fused into each slice, the pad would not vectorise
+    return x if xp is np else barrier(x)  # fused into each slice, the pad would not vectorise
 
 
 def _taps(x: Array, counts: Shape, window: Shape, dilation: Shape, stride: Shape) -> list[Array]:
@@ -120,7 +120,7 @@ def _conv_by_terms(xp: Any, x: Array, w: Array, **attrs: Any) -> Array:
         for index, tap in enumerate(taps)
         for channel in range(channels)
     ]
-    return fence(sum(terms[1:], terms[0]))
+    return barrier(sum(terms[1:], terms[0]))
 
 
 def _convolution(signature: Signature, taps: int, library: Bound, patches: Bound, terms: Bound | None = None) -> Bound:

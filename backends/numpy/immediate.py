@@ -1,6 +1,7 @@
-"""Running light ops one by one, with no plan: for a few ops before a read, and for code that is seen once.
+"""Running light ops one by one, with no plan: for a few ops before a read, and for code that is new.
 
-Planning costs about a microsecond per node, which is more than such an op takes.
+An op is light if it is pure and its arrays are small. Planning costs about a microsecond per node, which is more than
+such an op takes.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from backends.numpy.codegen import function_of
+from backends.constants import is_zeros
+from backends.numpy.codegen import generate_function
 from backends.numpy.plan import Write, bound_kernel, converter
-from backends.passes.simplify import is_zeros
 from backends.registry import Bound
 from tape.errors import Failure
 from tape.ir.graph import Graph, Node, needed
-from tape.ir.schema import CALL, INPUTS, Signature
+from tape.ir.schema import CALL, INPUTS, ITEM, Signature
 from tape.ir.types import HALVES
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
 from tape.ops.products import MATMUL
@@ -41,7 +42,8 @@ class _Immediate:
     """The emitter whose results are arrays.
 
     The gradient of a weight that many steps use is a sum of thin products, and that of a table is a sum of rows
-    placed among zeros. Such a term is put off, as a list of one tuple, until the sum can be formed in one go.
+    placed among zeros. Computing such a term is deferred: a list of tuples stands for their sum, until `total` forms
+    it with one product or one array of zeros.
     """
 
     concrete = True
@@ -83,7 +85,7 @@ _IMMEDIATE = _Immediate()
 
 
 def _with_terms(graph: Graph) -> Bound:
-    """A rule's graph as a function, which puts off those of its results that are terms."""
+    """A rule's graph as a function, which defers those of its results that `total` can sum faster."""
     nodes, kernels = list(graph.nodes), {}
     operands = {operand for node in nodes for operand in node[1:]}
     for position in graph.outputs:
@@ -98,7 +100,7 @@ def _with_terms(graph: Graph) -> Bound:
             kernels[position] = partial(lambda *term: [term], bound_kernel(op), op.type)
     used = sorted(needed(nodes, graph.outputs).union(range(graph.arity)))
     lean = Graph(nodes, graph.arity, graph.outputs).pruned()
-    return function_of(lean, {used.index(position): kernel for position, kernel in kernels.items()})
+    return generate_function(lean, {used.index(position): kernel for position, kernel in kernels.items()})
 
 
 def _kernel(signature: Signature) -> Bound:
@@ -111,7 +113,7 @@ def _kernel(signature: Signature) -> Bound:
     if type(kernel) is Write:
         signature.immediate = kernel.on_copy
     else:
-        signature.immediate = kernel if signature.inputs or "index" in signature.attrs else lambda given: kernel()
+        signature.immediate = kernel if signature.inputs or signature.schema is ITEM else lambda given: kernel()
     return signature.immediate
 
 

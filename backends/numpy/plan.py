@@ -1,4 +1,4 @@
-"""The NumPy backend: an interpreter that starts at once."""
+"""Execution plans: a graph as a list of NumPy calls, with its memory managed, and the interpreter that runs one."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _OPERATORS = {
 }  # fmt: skip
 
 Undo = list[Callable[[], None]]
-Step = tuple[Bound, int, int | None, int | None, int, int]  # kernel, result, two operands, two slots to clear
+Instruction = tuple[Bound, int, int | None, int | None, int, int]  # kernel, result, two operands, two slots to clear
 
 
 class Write:
@@ -56,6 +56,7 @@ class Write:
 
 
 def bound_kernel(signature: Signature) -> Any:
+    """The signature's NumPy kernel: a function of its operands, or a Write."""
     if signature.kernel is None:
         signature.kernel = itemgetter(signature.attrs["index"]) if signature.schema is ITEM else bind(signature, NUMPY)
         if type(signature.kernel) is np.ufunc and all(_is_scalar(type_) for type_ in signature.inputs):
@@ -74,10 +75,10 @@ def _suits_blocks(signature: Signature) -> bool:
 
 def _by_blocks(kernel: Bound, type_: Type, *operands: np.ndarray) -> np.ndarray:
     """A kernel of several passes is up to three times faster if its temporaries stay in the cache."""
-    result, step = np.empty(type_.shape, type_.dtype), BLOCK_BYTES // type_.dtype.itemsize
+    result, size = np.empty(type_.shape, type_.dtype), BLOCK_BYTES // type_.dtype.itemsize
     flat, *vectors = (x.reshape(-1) for x in (result, *operands))
-    for start in range(0, flat.size, step):
-        flat[start : start + step] = kernel(*[x[start : start + step] for x in vectors])
+    for start in range(0, flat.size, size):
+        flat[start : start + size] = kernel(*[x[start : start + size] for x in vectors])
     return result
 
 
@@ -86,16 +87,23 @@ def _is_scalar(type_: Type) -> bool:
 
 
 def converter(signature: Signature) -> Callable[[Any], Any] | None:
-    """What an input's data must go through, if anything. Beside an array, a number is fastest as an array too."""
+    """The function that gives an input the form that kernels are fastest on, if it needs one.
+
+    That is a NumPy scalar for a number among scalars, and a 0-d array for a number that meets an array.
+    """
     if _is_scalar(signature.type) and not signature.attrs.get("beside_array"):
         return signature.type.dtype.type
     return None if signature.schema is INPUT else partial(np.asarray, dtype=signature.type.dtype)
 
 
 class Plan:
-    """A graph as a list of steps, without the dead ones. Each temporary is freed at its last use."""
+    """A graph as instructions on numbered slots, one slot for each node. Dead nodes are left out.
 
-    __slots__ = ("arity", "blank", "nodes", "numbers", "outputs", "steps")
+    Each temporary is freed at its last use. A large one that nothing else holds is overwritten by the op that uses it.
+    An instruction with no operands is a general one, whose function takes all the slots.
+    """
+
+    __slots__ = ("arity", "blank", "converters", "instructions", "nodes", "outputs")
 
     def __init__(self, graph: Graph) -> None:
         nodes = self.nodes = graph.nodes
@@ -103,7 +111,7 @@ class Plan:
         spare = len(nodes)  # a slot to clear when nothing dies; the two after it are for `run`
         self.blank: list[Any] = [None] * (spare + 3)
         used = set(graph.outputs)
-        steps: list[Step] = []
+        instructions: list[Instruction] = []
         for position in range(spare - 1, graph.arity - 1, -1):
             node = nodes[position]
             signature = node[0]
@@ -113,11 +121,13 @@ class Plan:
             size = len(node)
             if type(kernel) is Write or size > 3 or (signature.nbytes >= REUSE_BYTES and type(kernel) is np.ufunc):
                 dying = set(node[1:]) - used
-                steps.append((_general_step(kernel, signature, node[1:], dying), position, None, None, spare, spare))
+                instructions.append(
+                    (_general_instruction(kernel, signature, node[1:], dying), position, None, None, spare, spare)
+                )
                 used |= dying
             elif size > 1:
                 a, b = node[1], node[-1]
-                steps.append(
+                instructions.append(
                     (
                         kernel,
                         position,
@@ -132,10 +142,12 @@ class Plan:
             elif signature.schema is CONSTANT:
                 self.blank[position] = kernel()
             else:
-                steps.append((_general_step(kernel, signature, (), ()), position, None, None, spare, spare))
-        self.steps = steps[::-1]
-        converters = ((p, converter(nodes[p][0])) for p in range(graph.arity) if p in used)
-        self.numbers = [(position, convert) for position, convert in converters if convert is not None]
+                instructions.append(
+                    (_general_instruction(kernel, signature, (), ()), position, None, None, spare, spare)
+                )
+        self.instructions = instructions[::-1]
+        candidates = ((p, converter(nodes[p][0])) for p in range(graph.arity) if p in used)
+        self.converters = [(position, convert) for position, convert in candidates if convert is not None]
 
     def run(self, inputs: list[Any], donated: Collection[int] = (), undo: Undo | None = None) -> list[Any]:
         """The outputs, with a Failure for each that could not be computed. It empties `inputs`.
@@ -146,15 +158,15 @@ class Plan:
         slots = self.blank.copy()
         slots[: self.arity] = inputs
         slots[-2:] = donated, undo
-        spoiled = Failure in map(type, inputs)
+        has_failure = Failure in map(type, inputs)
         inputs.clear()
-        for position, convert in self.numbers:
-            if not spoiled or type(slots[position]) is not Failure:
+        for position, convert in self.converters:
+            if not has_failure or type(slots[position]) is not Failure:
                 slots[position] = convert(slots[position])
-        steps = checked(self.steps) if scopes else iter(self.steps)
-        if not spoiled:
+        instructions = checked(self.instructions) if scopes else iter(self.instructions)
+        if not has_failure:
             try:
-                for kernel, result, a, b, dead, also_dead in steps:
+                for kernel, result, a, b, dead, also_dead in instructions:
                     if b is not None:
                         slots[result] = kernel(slots[a], slots[b])  # type: ignore[index]
                     elif a is not None:
@@ -164,12 +176,12 @@ class Plan:
                     slots[dead] = slots[also_dead] = None
             except Exception as error:
                 slots[result] = self._failure(result, error)
-        self._run_around_failures(steps, slots)
+        self._run_around_failures(instructions, slots)
         return list(map(slots.__getitem__, self.outputs))
 
-    def _run_around_failures(self, steps: Iterator[Step], slots: list[Any]) -> None:
+    def _run_around_failures(self, instructions: Iterator[Instruction], slots: list[Any]) -> None:
         """Go on with whatever does not depend on a failure."""
-        for kernel, result, a, _, dead, also_dead in steps:
+        for kernel, result, a, _, dead, also_dead in instructions:
             operands = self.nodes[result][1:]
             slots[result] = next((slots[p] for p in operands if type(slots[p]) is Failure), None)
             if slots[result] is None:
@@ -195,14 +207,14 @@ class Plan:
         return results
 
 
-def _general_step(kernel: Any, signature: Signature, operands: Sequence[int], dying: Collection[int]) -> Bound:
+def _general_instruction(kernel: Any, signature: Signature, operands: Sequence[int], dying: Collection[int]) -> Bound:
     if type(kernel) is Write:
         return partial(_write, kernel, operands, dying)
     reusable = []
     if type(kernel) is np.ufunc:
         reusable = [i for i, p in enumerate(operands) if p in dying and signature.inputs[i] is signature.type]
 
-    def step(slots: list[Any]) -> Any:
+    def instruction(slots: list[Any]) -> Any:
         arguments = list(map(slots.__getitem__, operands))
         for position in dying:
             slots[position] = None
@@ -211,7 +223,7 @@ def _general_step(kernel: Any, signature: Signature, operands: Sequence[int], dy
                 return kernel(*arguments, out=arguments[index])
         return kernel(*arguments)
 
-    return step
+    return instruction
 
 
 def _write(kernel: Write, operands: Sequence[int], dying: Collection[int], slots: list[Any]) -> np.ndarray:
@@ -220,7 +232,7 @@ def _write(kernel: Write, operands: Sequence[int], dying: Collection[int], slots
         slots[position] = None
     holders, place = memory_holders(arguments, 0), kernel.locate(*arguments[2:])
     x = arguments[0]
-    if holders == 2 and id(x) in slots[-2]:
+    if holders == 2 and id(x) in slots[-2]:  # a donated input, held by its dead Value and the log's list of data
         slots[-1].append(partial(x.__setitem__, place, x[place].copy()))
     elif holders:
         x = np.array(x, order="C")

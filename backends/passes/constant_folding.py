@@ -1,9 +1,9 @@
-"""Working out, once, what depends on no input: small arrays, and masks such as a triangle's or a slice's."""
+"""Constant folding, for small arrays and for masks such as a triangle's or a slice's."""
 
 import numpy as np
 
 from backends.numpy.plan import QUIET, Plan
-from backends.passes.simplify import Writer
+from backends.passes.rewriter import Rewriter
 from tape.ir.graph import Graph, extract
 from tape.ir.schema import ITEM, signature
 from tape.ir.types import HOST, Type
@@ -18,7 +18,7 @@ COMPACTED_BYTES = 1 << 16  # a larger mask that repeats along an axis is kept on
 
 
 def folded(graph: Graph) -> Graph:
-    """The graph with those as constants. A stencil's gradient is half masks, and the ones that hide nothing go."""
+    """The graph with those computed now. A `where` whose mask turns out to be all true is dropped."""
     nodes = graph.nodes
     constant: dict[int, bool] = {}  # the nodes that depend on no input, and whether a slice went into each
     chosen, size = [], 0
@@ -39,31 +39,26 @@ def folded(graph: Graph) -> Graph:
     if not chosen:
         return graph
     arrays = dict(zip(chosen, QUIET.copy().run(Plan(extract(nodes, [], chosen, effects=False)), []), strict=True))
-    builder, moved = Writer(nodes[: graph.arity]), list(range(graph.arity))
+    rewriter, moved = Rewriter(nodes[: graph.arity]), list(range(graph.arity))
     for position, (op, *operands) in enumerate(graph.body, graph.arity):
         if position in arrays:
-            moved.append(_constant(builder, arrays[position], op.type))
+            moved.append(_constant(rewriter, arrays[position], op.type))
         elif (
             op.schema is WHERE
             and operands[0] in arrays
             and arrays[operands[0]].all()
             and op.inputs[1].dtype == op.type.dtype
         ):
-            moved.append(builder.add((signature(BROADCAST, (op.inputs[1],), shape=op.type.shape), moved[operands[1]])))
+            moved.append(rewriter.add((signature(BROADCAST, (op.inputs[1],), shape=op.type.shape), moved[operands[1]])))
         else:
-            moved.append(builder.add((op, *map(moved.__getitem__, operands))))
-    return builder.graph([moved[position] for position in graph.outputs]).pruned()
+            moved.append(rewriter.add((op, *map(moved.__getitem__, operands))))
+    return rewriter.graph([moved[position] for position in graph.outputs]).pruned()
 
 
-def _constant(writer: Writer, array: np.ndarray, type_: Type) -> int:
+def _constant(rewriter: Rewriter, array: np.ndarray, type_: Type) -> int:
     if array.nbytes > COMPACTED_BYTES:
         for axis in range(array.ndim):
             first = array.take([0], axis)
             array = first if (array == first).all() else array
     stored = type_ if array.shape == type_.shape else type_.with_shape(array.shape)
-    return writer.shaped(BROADCAST, writer.op(CONSTANT, type=stored, data=array.tobytes()), type_.shape)
-
-
-def constant_bytes(graph: Graph) -> int:
-    """The size of the arrays that a graph holds, in its loops and branches too."""
-    return sum(op.nbytes for op in set(graph.signatures()) if op.schema is CONSTANT)
+    return rewriter.shaped(BROADCAST, rewriter.op(CONSTANT, type=stored, data=array.tobytes()), type_.shape)

@@ -10,7 +10,7 @@ from tape.ir.schema import ITEM
 
 MIN_STEPS, MIN_NODES = 8, 64
 MAX_PERIOD, MAX_LAG = 2000, 3  # the nodes in a step, and how many steps back one may look
-CLUE, CANDIDATES = 8, 12  # a period is looked for among the next few places where the next few ops come again
+PREFIX, CANDIDATES = 8, 12  # the periods tried are the distances to the next 12 occurrences of the next 8 ops
 
 
 class Repeat(NamedTuple):
@@ -29,6 +29,8 @@ class Repeat(NamedTuple):
 
 
 class _Search:
+    """The graph as a string with a character for each signature, so that `str.find` does the searching."""
+
     def __init__(self, graph: Graph) -> None:
         self.nodes = nodes = graph.nodes
         letters: dict[object, str] = {}
@@ -40,7 +42,7 @@ class _Search:
         """Those with which the ops repeat from `start`, whatever their operands."""
         text, found, place = self.text, [], start
         for _ in range(CANDIDATES):
-            place = text.find(text[start : start + CLUE], place + 1, start + MAX_PERIOD)
+            place = text.find(text[start : start + PREFIX], place + 1, start + MAX_PERIOD)
             if place < 0:
                 break
             if text.startswith(text[start:place] * MIN_STEPS, start):
@@ -77,8 +79,8 @@ def repeats(graph: Graph) -> list[Repeat]:
         best = Repeat(start, 1, 0)
         for period in periods:
             if best.steps < MIN_STEPS or period % best.period:
-                best = max(best, search.longest(start, period), key=_saving)
-        if _saving(best) >= MIN_NODES:
+                best = max(best, search.longest(start, period), key=_nodes_saved)
+        if _nodes_saved(best) >= MIN_NODES:
             found.append(best)
             start = best.end
         else:
@@ -86,5 +88,5 @@ def repeats(graph: Graph) -> list[Repeat]:
     return found
 
 
-def _saving(repeat: Repeat) -> int:
+def _nodes_saved(repeat: Repeat) -> int:
     return (repeat.steps - 1) * repeat.period if repeat.steps >= MIN_STEPS else 0

@@ -1,7 +1,7 @@
-"""Rolling a graph's repeats back into loops, which XLA compiles in the time of one step.
+"""Loop rerolling: turning a graph's repeated steps back into scans, which XLA compiles in the time of one step.
 
-This comes after differentiation, so a backward pass is a loop like any other. What a loop leaves for later nodes
-is stacked, and a loop reads what differs between its steps from such tables, by row.
+This comes after differentiation, so a backward pass is a loop like any other. Results that later nodes need are
+stacked into a table with a row for each step, and a loop reads what differs between its steps from such tables.
 """
 
 from collections import Counter, defaultdict
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from backends.passes.find_loops import MAX_LAG, Repeat, repeats
-from backends.passes.simplify import Writer
+from backends.passes.rewriter import Rewriter
 from backends.registry import Array, kernel
 from tape.ir.graph import Graph, extract
 from tape.ir.schema import Schema, input_node
@@ -45,19 +45,19 @@ def rolled(graph: Graph) -> Graph:
     return graph
 
 
-def _row(writer: Writer, table: int, index: int) -> int:
-    return writer.op(SLICE, table, index, key=(INDEX, *[(0, size, 1) for size in writer.type(table).shape[1:]]))
+def _row(rewriter: Rewriter, table: int, index: int) -> int:
+    return rewriter.op(SLICE, table, index, key=(INDEX, *[(0, size, 1) for size in rewriter.type(table).shape[1:]]))
 
 
 class _Loop:
-    """A repeat, and which of its results are read after it: the steps that are, by the place within a step."""
+    """A repeat that may become a scan. By offset within a step, `read` has the steps whose result is used later."""
 
     def __init__(self, graph: Graph, repeat: Repeat) -> None:
         self.repeat, self.ops = repeat, [node[0] for node in graph.nodes[repeat.start : repeat.start + repeat.period]]
         self.read: dict[int, set[int]] = defaultdict(set)
 
     def stacks(self) -> list[int]:
-        return [place for place in sorted(self.read) if self.read[place] != {self.repeat.steps - 1}]
+        return [offset for offset in sorted(self.read) if self.read[offset] != {self.repeat.steps - 1}]
 
     def is_worthwhile(self, graph: Graph, stacked: Container[int]) -> bool:
         """`stacked` has the positions that earlier loops will compute."""
@@ -65,7 +65,7 @@ class _Loop:
         types = [type_ for op in ops for type_ in (*op.inputs, *op.outputs)]
         if any(op.effect for op in ops) or any(type_.device != HOST for type_ in types):
             return False
-        if any(ops[place].items is not None for place in self.read):
+        if any(ops[offset].items is not None for offset in self.read):
             return False
         # A checkpoint keeps one step in many. A few unread rows are the steps that are special.
         if sum(max(steps - len(self.read[p]) - MAX_LAG, 0) * ops[p].nbytes for p in self.stacks()) > SPARE_BYTES:
@@ -78,7 +78,7 @@ class _Loop:
         return period * steps >= LONG_NODES or all(op.nbytes <= LARGE_BYTES for op in ops)
 
 
-class _Roller(Writer):
+class _Roller(Rewriter):
     """Copies a graph. A node that a loop has stacked is known as a row of a table, and sliced out only if need be."""
 
     __slots__ = ("moved", "old", "rows")
@@ -95,8 +95,8 @@ class _Roller(Writer):
         for position, (_, *operands) in enumerate([*nodes, (None, *self.old.outputs)]):
             for operand in operands:
                 if (loop := within.get(operand)) is not None and position >= loop.repeat.end:
-                    step, place = divmod(operand - loop.repeat.start, loop.repeat.period)
-                    loop.read[place].add(step)
+                    step, offset = divmod(operand - loop.repeat.start, loop.repeat.period)
+                    loop.read[offset].add(step)
         starts, stacked = {}, set[int]()
         for loop in loops:
             if loop.is_worthwhile(self.old, stacked):
@@ -133,8 +133,8 @@ class _Roller(Writer):
     def zeros(self, type_: Type) -> int:
         return self.shaped(BROADCAST, self.op(CONSTANT, **constant_attrs(0, type_.with_shape(()))), type_.shape)
 
-    def read(self, positions: Sequence[int], writer: Writer, pick: Callable[[int, list[int]], int]) -> int:
-        """These nodes, for `writer`, given how it picks rows from a table."""
+    def read(self, positions: Sequence[int], rewriter: Rewriter, pick: Callable[[int, list[int]], int]) -> int:
+        """Read these nodes from tables, into `rewriter`. `pick(table, rows)` is how that selects rows of a table."""
         rows = {p: self.rows[p] for p in positions if p in self.rows}
         if loose := list(dict.fromkeys([p for p in positions if p not in rows])):
             stack = self.op(STACK, *map(self.value, loose))
@@ -149,49 +149,49 @@ class _Roller(Writer):
         joined = self.op(CONCAT, *others, axis=0) if len(others) > 1 else others[0]
         rest = pick(joined, [0 if table == largest else firsts[table] + row for table, row in places])
         truth = self.op(CONSTANT, type=type_of((2,) + (1,) * (self.type(joined).ndim - 1), bool_), data=b"\0\1")
-        return writer.op(WHERE, pick(truth, [int(table == largest) for table, _ in places]), most, rest)
+        return rewriter.op(WHERE, pick(truth, [int(table == largest) for table, _ in places]), most, rest)
 
 
 class _Body:
     """One loop's step. Its inputs are found as its ops ask for them, and are put in order at the end."""
 
     def __init__(self, outer: _Roller, loop: _Loop) -> None:
-        self.outer, self.loop, self.inner = outer, loop, Writer([])
-        self.results: list[int] = []  # by the place within a step
+        self.outer, self.loop, self.inner = outer, loop, Rewriter([])
+        self.results: list[int] = []  # by the offset within a step
         self.sliced: dict[int, int] = {}  # positions outside, to those of their inputs inside
         self.fixed: dict[int, int] = {}
-        # A carry is known by the place that feeds it and by the values that it has until that does.
+        # A carry is known by the offset that feeds it and by the values that it has until that does.
         self.carries: dict[tuple[int, tuple[int, ...]], int] = {}
 
     def record(self) -> None:
         outer, inner, (start, period, steps) = self.outer, self.inner, self.loop.repeat
-        for place, op in enumerate(self.loop.ops):
-            columns = zip(*[node[1:] for node in outer.old.nodes[start + place : self.loop.repeat.end : period]])  # noqa: B905
+        for offset, op in enumerate(self.loop.ops):
+            columns = zip(*[node[1:] for node in outer.old.nodes[start + offset : self.loop.repeat.end : period]])  # noqa: B905
             self.results.append(inner.add((op, *map(self._operand, columns))))
         stacks, lasts = self.loop.stacks(), {}
-        for place in sorted(self.loop.read.keys() - set(stacks)):
-            own = [key for key in self.carries if key[0] == place and len(key[1]) == 1]
-            lasts[place] = own[0] if own else (place, (outer.zeros(self.loop.ops[place].type),))
-            self._carry(*lasts[place])
-        following = [self.carries.get((place, firsts[1:]), self.results[place]) for place, firsts in self.carries]
+        for offset in sorted(self.loop.read.keys() - set(stacks)):
+            own = [key for key in self.carries if key[0] == offset and len(key[1]) == 1]
+            lasts[offset] = own[0] if own else (offset, (outer.zeros(self.loop.ops[offset].type),))
+            self._carry(*lasts[offset])
+        following = [self.carries.get((offset, firsts[1:]), self.results[offset]) for offset, firsts in self.carries]
         inputs = [*self.carries.values(), *self.sliced.values(), *self.fixed.values()]
-        body = extract(inner.nodes, inputs, [*following, *[self.results[place] for place in stacks]])
+        body = extract(inner.nodes, inputs, [*following, *[self.results[offset] for offset in stacks]])
         operands = [*[firsts[0] for _, firsts in self.carries], *self.sliced, *self.fixed]
         sizes = {"carries": len(self.carries), "sliced": len(self.sliced), "length": steps}
         scan = outer.op(SCAN, *operands, body=body, reverse=False, **sizes)
-        items = [outer.add((item, scan)) for item in outer.nodes[scan][0].items]
-        for place, key in lasts.items():
-            outer.moved[start + (steps - 1) * period + place] = items[list(self.carries).index(key)]
-        for place, table in zip(stacks, items[len(self.carries) :], strict=True):
-            outer.rows |= {start + step * period + place: (table, step) for step in self.loop.read[place]}
+        items = outer.items(scan)
+        for offset, key in lasts.items():
+            outer.moved[start + (steps - 1) * period + offset] = items[list(self.carries).index(key)]
+        for offset, table in zip(stacks, items[len(self.carries) :], strict=True):
+            outer.rows |= {start + step * period + offset: (table, step) for step in self.loop.read[offset]}
 
     def _operand(self, column: Sequence[int]) -> int:
         """What stands for an operand, given its position at each step."""
         outer, (start, period, _) = self.outer, self.loop.repeat
         if column[MAX_LAG] >= start:
-            step, place = divmod(column[MAX_LAG] - start, period)
+            step, offset = divmod(column[MAX_LAG] - start, period)
             firsts = tuple(map(outer.value, column[: MAX_LAG - step]))
-            return self._carry(place, firsts) if firsts else self.results[place]
+            return self._carry(offset, firsts) if firsts else self.results[offset]
         if len(set(column)) == 1:
             value = outer.value(column[0])
             return self.inner.add(outer.nodes[value]) if _is_literal(outer, value) else self._fixed(value)
@@ -200,10 +200,10 @@ class _Body:
     def _row(self, table: int, rows: list[int]) -> int:
         return _row(self.inner, self._fixed(table), self._input(self.sliced, self.outer.integers(rows), _INDEX))
 
-    def _carry(self, place: int, firsts: tuple[int, ...]) -> int:
+    def _carry(self, offset: int, firsts: tuple[int, ...]) -> int:
         if len(firsts) > 1:
-            self._carry(place, firsts[1:])
-        return self._input(self.carries, (place, firsts), self.loop.ops[place].type)
+            self._carry(offset, firsts[1:])
+        return self._input(self.carries, (offset, firsts), self.loop.ops[offset].type)
 
     def _fixed(self, value: int) -> int:
         return self._input(self.fixed, value, self.outer.type(value))
@@ -218,6 +218,6 @@ class _Body:
 _INDEX = type_of((), int64)
 
 
-def _is_literal(writer: Writer, position: int) -> bool:
-    op = writer.nodes[position][0]
+def _is_literal(rewriter: Rewriter, position: int) -> bool:
+    op = rewriter.nodes[position][0]
     return op.schema is CONSTANT and not op.type.ndim

@@ -3,43 +3,25 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tape.ir.graph import Builder, Graph, Node, needed
+from backends.constants import is_zeros
+from backends.passes.rewriter import Rewriter
+from tape.ir.graph import Graph, Node, needed
 from tape.ir.schema import CALL, ITEM, Schema, signature
-from tape.ir.types import Shape
 from tape.ops.arithmetic import ADD, STOP_GRADIENT
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, SCAN
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
-from tape.ops.shapes import BROADCAST
 from tape.recorder.record import IDENTITY
-from tape.recorder.tracing import CONSTANT
 
 
-class Writer(Builder):
-    """A builder that makes nodes from schemas."""
+class Simplifier(Rewriter):
+    """Inlines calls, merges equal nodes, and drops the ops that only mattered to differentiation."""
 
-    __slots__ = ()
-
-    def op(self, schema: Schema, *operands: int, **attrs: Any) -> int:
-        return self.add((signature(schema, tuple(map(self.type, operands)), **attrs), *operands))
-
-    def shaped(self, schema: Schema, position: int, shape: Shape) -> int:
-        return position if self.type(position).shape == shape else self.op(schema, position, shape=shape)
-
-    def operand_of(self, schema: Schema, position: int) -> int | None:
-        """The first operand of the node at `position`, if that is this op and does not also fix a weak type."""
-        node = self.nodes[position]
-        return node[1] if node[0].schema is schema and not self.type(node[1]).weak else None
-
-
-class Simplifier(Writer):
-    """A builder that writes out calls, and drops what only mattered to tapes."""
-
-    __slots__ = ("scans", "urgent")
+    __slots__ = ("jitted", "scans")
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         super().__init__(inputs)
-        self.urgent = False  # the graph holds a call that asked to be compiled
-        self.scans = False
+        self.jitted = False  # it has inlined a call of a function under `jit`
+        self.scans = False  # it has met a Scan
 
     def add(self, node: Node) -> Any:
         rewrite = _REWRITES.get(node[0].schema)
@@ -57,24 +39,16 @@ class Simplifier(Writer):
 
 
 def simplified(graph: Graph) -> Graph:
-    simplifier = Simplifier(graph.nodes[: graph.arity])
-    return simplifier.graph(graph.emit(simplifier, range(graph.arity))).pruned()
+    return Simplifier(graph.nodes[: graph.arity]).rewrite(graph)
 
 
 def _call(simplifier: Simplifier, node: Node) -> list[int]:
-    simplifier.urgent |= node[0].attrs["compile"]
+    simplifier.jitted |= node[0].attrs["compile"]
     return node[0].attrs["callee"].emit(simplifier, node[1:])
 
 
 def _item(simplifier: Simplifier, node: Node) -> int | None:
     return None if type(node[1]) is int else node[1][node[0].attrs["index"]]
-
-
-def is_zeros(nodes: Sequence[Node], position: int) -> bool:
-    node = nodes[position]
-    if node[0].schema is BROADCAST:
-        node = nodes[node[1]]
-    return node[0].schema is CONSTANT and not any(node[0].attrs["data"])
 
 
 def _add(simplifier: Simplifier, node: Node) -> int | None:

@@ -2,13 +2,11 @@
 
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from backends.cancellation import checked
 from backends.devices import customs, groups
-from backends.registry import NUMPY
-from backends.xla.lowering import calls_back, can_fail
+from backends.registry import NUMPY, calls_back, can_fail
 from tape.ir.graph import Builder, Graph, needed
 from tape.ir.schema import ITEM, Signature, input_node
 from tape.ir.types import HOST
@@ -18,10 +16,10 @@ from tape.recorder.tracing import CONSTANT
 MAX_STAGE = 4096  # nodes
 WINDOW = 32
 
-Runner = Callable[[list[Any]], list[Any] | None]
-
 
 class Stage(NamedTuple):
+    """A part of a graph that is compiled or run as one."""
+
     graph: Graph
     device: str
     inputs: list[int]  # positions in the whole graph
@@ -34,40 +32,6 @@ class Stage(NamedTuple):
         return self.graph, self.device, self.donated
 
 
-Rescue = Callable[[Stage, list[Any], Exception], list[Any]]
-
-
-class Staged:
-    """A graph as stages that run in turn. Calling it gives the outputs, or None if a stage does."""
-
-    def __init__(self, graph: Graph, parts: Sequence[Stage], prepare: Callable[[Stage], Runner]) -> None:
-        self.outputs = graph.outputs
-        last_stage = {position: index for index, stage in enumerate(parts) for position in stage.inputs}
-        self.stages = [
-            (prepare(stage), stage, {p for p in stage.inputs if last_stage[p] == index} - set(graph.outputs))
-            for index, stage in enumerate(parts)
-        ]
-
-    def __call__(self, inputs: list[Any], rescue: Rescue | None = None) -> list[Any] | None:
-        """Once inputs have been donated there is no way back, so `rescue` gives the results of a stage that raises."""
-        values, committed = dict(enumerate(inputs)), False
-        for run, stage, dying in self.stages if rescue else checked(self.stages):
-            operands = [values[position] for position in stage.inputs]
-            try:
-                results = run(operands)
-            except Exception as error:
-                if rescue is None or not committed:
-                    raise
-                results = rescue(stage, operands, error)
-            if results is None:
-                return None
-            committed |= bool(stage.donated)
-            values.update(zip(stage.outputs, results, strict=True))
-            for position in dying:
-                del values[position]
-        return [values[position] for position in self.outputs]
-
-
 def stages(graph: Graph, start: int) -> list[Stage]:
     """The programs that XLA compiles for a graph: usually one, and several if it is long or spans devices.
 
@@ -77,14 +41,14 @@ def stages(graph: Graph, start: int) -> list[Stage]:
     parts = [(range(*bounds), device) for first, end, device in runs for bounds in _by_length(graph, first, end)]
     if len(parts) == 1:
         return [Stage(graph, parts[0][1], list(range(graph.arity)), list(graph.outputs))]
-    return _cut_out(graph, parts)
+    return _extract_stages(graph, parts)
 
 
 def host_first(graph: Graph) -> tuple[Graph, int]:
-    """A device's graph that starts with the host ops that have to stay there, and the position where those end.
+    """Move the ops that must stay on the host to the front of a device's graph. Also returns where they end.
 
-    Host ops go along with their neighbours on a device. But the host would then wait for the device to get back a
-    result that needs none, such as an optimiser's count of steps, or the outcome of a check on it.
+    Most host ops are compiled into the device's program. But the host should not have to wait for the device to get a
+    result that depends on host data alone, such as an optimiser's count of steps, or the outcome of a check on it.
     """
     nodes = graph.nodes
     if graph.has_effect():  # effects keep their order
@@ -102,7 +66,7 @@ def host_first(graph: Graph) -> tuple[Graph, int]:
     return Graph(nodes, graph.arity, [moved[position] for position in graph.outputs]), len(staying)
 
 
-def _cut_out(graph: Graph, parts: Sequence[tuple[Sequence[int], str]]) -> list[Stage]:
+def _extract_stages(graph: Graph, parts: Sequence[tuple[Sequence[int], str]]) -> list[Stage]:
     """A stage for the ops at each set of positions. Each has its own copies of the constants."""
     nodes, wanted, result = graph.nodes, set(graph.outputs), []
     for positions, device in reversed(parts):
@@ -120,20 +84,20 @@ def _cut_out(graph: Graph, parts: Sequence[tuple[Sequence[int], str]]) -> list[S
     return result[::-1]
 
 
-def is_set_apart(device: str) -> bool:
-    """Whether a device takes its own ops only.
+def is_isolated(device: str) -> bool:
+    """Whether host ops must be kept out of this device's programs.
 
     A custom device may know few ops. In a group, processes must agree on the program whatever each does on its host.
     """
     return device in customs or device in groups
 
 
-def reaches_apart(graph: Graph) -> bool:
-    return bool(customs or groups) and any(is_set_apart(t.device) for node in graph.nodes for t in node[0].outputs)
+def has_isolated_device(graph: Graph) -> bool:
+    return bool(customs or groups) and any(is_isolated(t.device) for node in graph.nodes for t in node[0].outputs)
 
 
-def by_place(graph: Graph) -> list[Stage]:
-    """Few stages, each for one device that is set apart, for Python code (NUMPY), or for all the rest (HOST).
+def isolated_stages(graph: Graph) -> list[Stage]:
+    """As few stages as can be, each for one place: an isolated device, Python code (NUMPY), or all the rest (HOST).
 
     An op joins the first stage of its place that comes no earlier than its operands.
     """
@@ -145,7 +109,7 @@ def by_place(graph: Graph) -> list[Stage]:
             place = _place(op)
             if op.schema is ADD and op.type.device == HOST and len({stage_of[p] for p in operands}) == 1:
                 # The gradients from each use of a host Variable are summed before they leave, and copied once.
-                place = parts[index][1] if is_set_apart(parts[index][1]) else place
+                place = parts[index][1] if is_isolated(parts[index][1]) else place
             known = indices.setdefault(place, [])
             if not known or known[-1] < index:
                 known.append(len(parts))
@@ -154,12 +118,14 @@ def by_place(graph: Graph) -> list[Stage]:
         last_effect = index if op.effect else last_effect
         stage_of.append(index)
         parts[index][0].append(position)
-    return [stage for stage in _cut_out(graph, parts) if stage.outputs or any(n[0].effect for n in stage.graph.body)]
+    return [
+        stage for stage in _extract_stages(graph, parts) if stage.outputs or any(n[0].effect for n in stage.graph.body)
+    ]
 
 
 def _place(op: Signature) -> str:
     """A copy between devices belongs to the one that it leaves."""
-    place = next((t.device for t in (*op.inputs, *op.outputs) if is_set_apart(t.device)), HOST)
+    place = next((t.device for t in (*op.inputs, *op.outputs) if is_isolated(t.device)), HOST)
     return NUMPY if (op.effect or calls_back(op)) and place != HOST else place
 
 
@@ -183,8 +149,10 @@ def _by_device(graph: Graph, start: int) -> list[tuple[int, int, str]]:
 
 
 def _by_length(graph: Graph, start: int, end: int) -> list[tuple[int, int]]:
-    """Split where the last few ops have the least checksum. In a loop that is always the same phase,
-    so its stages are equal and share one executable."""
+    """Content-defined chunking: split where the last few ops have the least checksum.
+
+    In an unrolled loop that is the same point of every iteration, so the stages are equal and share one executable.
+    """
     nodes, bounds = graph.nodes, []
     while end - start > MAX_STAGE:
         first = start + MAX_STAGE // 2

@@ -1,17 +1,17 @@
-"""Letting a program on a device write its results over the inputs that nothing will read again."""
+"""Buffer donation: a program on a device writes its results over the inputs that nothing will read again."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from backends.devices.unchecked import Unchecked
 from backends.passes.stages import Stage
-from backends.unchecked import Unchecked
 from tape.cpython import attribute_holders, item_holders
 from tape.ir.graph import Graph
 from tape.ir.schema import INPUT
 from tape.ir.types import HOST
 
-DONATED_BYTES = 1 << 20  # less is not worth the hand-off to another thread, which keeps Ctrl-C from losing it
+DONATED_BYTES = 1 << 20  # a run that donates goes to another thread, out of reach of Ctrl-C. Less is not worth that.
 
 
 def with_donations(graph: Graph, stages: Sequence[Stage], dead: Collection[int]) -> list[Stage]:
@@ -23,12 +23,12 @@ def with_donations(graph: Graph, stages: Sequence[Stage], dead: Collection[int])
     for stage in stages:
         own = [(index, p) for index, p in enumerate(stage.inputs) if p in spare and last_stage[p] is stage]
         donors = [index for index, p in own if graph.nodes[p][0].type.device == stage.device != HOST]
-        result.append(_donating(stage, _heirs(stage.graph, donors)))
+        result.append(_donating(stage, _output_aliases(stage.graph, donors)))
     size = sum(stage.graph.nodes[index][0].nbytes for stage in result for index in stage.donated)
     return result if size >= DONATED_BYTES else list(stages)
 
 
-def _heirs(graph: Graph, donors: Sequence[int]) -> dict[int, int]:
+def _output_aliases(graph: Graph, donors: Sequence[int]) -> dict[int, int]:
     """For as many of these inputs as can have one, the output that takes its memory.
 
     Where it can be, that is the one that updates it, as `x - change` does `x`. XLA then needs no copy.
@@ -37,22 +37,22 @@ def _heirs(graph: Graph, donors: Sequence[int]) -> dict[int, int]:
     origins = list(range(graph.arity))  # the end of the chain of first operands that have a node's own type
     for position, (_, *operands) in enumerate(graph.body, graph.arity):
         origins.append(next((origins[p] for p in operands if types[p] is types[position]), position))
-    heirs, unclaimed, others = {}, dict.fromkeys(donors), defaultdict(list)
+    aliases, unclaimed, others = {}, dict.fromkeys(donors), defaultdict(list)
     for output in dict.fromkeys(graph.outputs):
         if origins[output] in unclaimed:
-            heirs[origins[output]] = output
+            aliases[origins[output]] = output
             del unclaimed[origins[output]]
         elif output >= graph.arity:
             others[types[output]].append(output)
-    return heirs | {donor: others[types[donor]].pop() for donor in unclaimed if others[types[donor]]}
+    return aliases | {donor: others[types[donor]].pop() for donor in unclaimed if others[types[donor]]}
 
 
-def _donating(stage: Stage, heirs: dict[int, int]) -> Stage:
-    """JAX pairs donated inputs with outputs of their type in order, so the heirs go first, in their donors' order."""
-    if not heirs:
+def _donating(stage: Stage, aliases: dict[int, int]) -> Stage:
+    """JAX pairs donated inputs with outputs of their type in order, so the aliased outputs go first, in order."""
+    if not aliases:
         return stage
-    graph, donated = stage.graph, sorted(heirs)
-    outputs = list(dict.fromkeys([*map(heirs.__getitem__, donated), *graph.outputs]))
+    graph, donated = stage.graph, sorted(aliases)
+    outputs = list(dict.fromkeys([*map(aliases.__getitem__, donated), *graph.outputs]))
     positions = list(map(dict(zip(graph.outputs, stage.outputs, strict=True)).__getitem__, outputs))
     return Stage(Graph(graph.nodes, graph.arity, outputs), stage.device, stage.inputs, positions, tuple(donated))
 

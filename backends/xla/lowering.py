@@ -11,29 +11,20 @@ import numpy as np
 
 from backends.devices import jax_device
 from backends.numpy.plan import QUIET
-from backends.registry import NUMPY, XLA, Array, bind, conformed, fence, lowering
+from backends.registry import NUMPY, XLA, Array, barrier, bind, calls_back, conformed, lowering
 from tape.ir.graph import Graph
 from tape.ir.schema import ITEM, Signature
 from tape.ir.types import HOST, Type, float32, float64
 from tape.ops.indexing import SLICE, SLICE_UPDATE
 
 # XLA's fusion copies cheap producers into each consumer, which is exponential on an unrolled loop:
-# a pendulum's gradient ran in 0.5 ms at 85 steps and 5 s at 100. Barriers bound what one fusion can span.
+# a pendulum's gradient ran in 0.5 ms at 85 steps and 5 s at 100. Barriers bound what one fusion can distance.
 BARRIER_INTERVAL = 64
 SAFE_NODES, SAFE_BYTES = 200, 1 << 15  # a graph this short needs none, if copying its ops is cheap
 
 
 class UntraceableKernel(TypeError):
     """JAX cannot trace a user's kernel. That is no fault of the compiler's, and NumPy can still run it."""
-
-
-def calls_back(op: Signature) -> bool:
-    return XLA in op.schema.kernels and op.schema.kernels[XLA].host
-
-
-def can_fail(op: Signature) -> bool:
-    """Whether the op itself, apart from any graphs in it, can lower a program's flag."""
-    return op.can_fail or calls_back(op)
 
 
 @contextmanager
@@ -54,13 +45,13 @@ def pinned_settings() -> Iterator[None]:
 
 
 def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
-    """The graph's outputs, as JAX operations on the arguments."""
+    """The graph's outputs, as JAX operations on the arguments. Every so often, all live values go through a barrier."""
     nodes = graph.nodes
     last_use = {operand: position for position, node in enumerate(nodes) for operand in node[1:]}
     last_use.update(dict.fromkeys(graph.outputs, len(nodes)))
     results = list(arguments)
     recent: list[int] = []  # what was made since the last barrier
-    span, interval = 0, math.inf if _is_short(graph) else BARRIER_INTERVAL
+    distance, interval = 0, math.inf if _is_short(graph) else BARRIER_INTERVAL
     constant: set[int] = set()  # XLA should see through these
     for position in range(graph.arity, len(nodes)):
         signature, *operands = nodes[position]
@@ -70,12 +61,12 @@ def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
         elif signature.items is None:
             recent.append(position)
             # Each slice of a stencil gets its own copy of what made the array, so these count for more.
-            span += 4 if signature.schema in (SLICE, SLICE_UPDATE) and 1 << 16 <= signature.nbytes < math.inf else 1
-        if span >= interval:
+            distance += 4 if signature.schema in (SLICE, SLICE_UPDATE) and 1 << 16 <= signature.nbytes < math.inf else 1
+        if distance >= interval:
             live = [p for p in recent if last_use.get(p, 0) > position]
-            for p, fenced in zip(live, fence([results[p] for p in live]), strict=True):
-                results[p] = fenced
-            recent, span = [], 0
+            for p, separated in zip(live, barrier([results[p] for p in live]), strict=True):
+                results[p] = separated
+            recent, distance = [], 0
     return [results[position] for position in graph.outputs]
 
 
@@ -98,7 +89,7 @@ def _lower_op(signature: Signature, operands: list[Array]) -> Any:
 
 
 def with_flag(function: Callable[..., Any], ok: Array, *arguments: Any) -> tuple[Array, Any]:
-    """Lower a function, starting from the flag `ok`: the flag after its checks, and its result."""
+    """Lower a function with `ok` as the error flag. Returns the flag after the function's checks, and its result."""
     outer, lowering.ok = lowering.ok, ok
     try:
         result = function(*arguments)

@@ -13,8 +13,13 @@ from tape.ir.schema import INPUT, input_node
 from tape.recorder.listeners import picker
 
 
-class Packs:
-    """`graph` computes some outputs from the inputs that are arrays, and then from what `unpack` gives."""
+class PackedScalars:
+    """How a graph's scalar inputs are packed into vectors. A Stack of such inputs is read as one slice.
+
+    Attributes:
+        arrays: the indices of the inputs that are passed as they are.
+        graph: computes the wanted outputs from those inputs, followed by what `unpack` gives.
+    """
 
     def __init__(self, graph: Graph, outputs: Sequence[int]) -> None:
         nodes = list(graph.nodes)

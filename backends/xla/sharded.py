@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from backends.devices import Distant, groups, launching, put, sharding_of, wrapped
-from backends.unchecked import Unchecked
+from backends.devices import MultiProcessArray, groups, launching, put, sharding_of, wrapped
+from backends.devices.unchecked import Unchecked
 from backends.xla.executable import Executable
 from tape.ir.graph import Graph
 from tape.ir.schema import INPUT, TO_DEVICE
@@ -22,7 +22,7 @@ def split_axis(graph: Graph, position: int) -> int | None:
 
 
 def unwrapped(data: Any) -> Any:
-    while type(data) in (Distant, Unchecked):
+    while type(data) in (MultiProcessArray, Unchecked):
         data = data.array
     return data
 

@@ -61,6 +61,6 @@ def test_an_entry_that_grows_pushes_others_out_sooner():
     assert len(cache) <= 4 and cache.get(19) == 19
 
 
-def test_the_twins_of_an_executables_inputs_are_bounded_together():
+def test_the_device_copies_of_an_executables_inputs_are_bounded_together():
     graph = graph_of(lambda *xs: [sum(xs)], [type_of((10_000,), float64)] * 50)
-    assert 0 < len(executable.resident_slots(graph)) * 80_000 <= executable.ALL_RESIDENT_BYTES
+    assert 0 < len(executable.cacheable_inputs(graph)) * 80_000 <= executable.ALL_CACHED_BYTES

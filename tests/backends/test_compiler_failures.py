@@ -10,7 +10,7 @@ import pytest
 
 import autodiff as ad
 from backends import devices
-from backends.xla import compilation, executable
+from backends.xla import compilation, options
 from tests.probes import counting, python
 
 
@@ -32,13 +32,13 @@ def broken(monkeypatch):
 
 
 def test_this_jaxlib_knows_every_option():
-    jax.jit(abs).lower(1.0).compile(compiler_options=executable.COMPILER_OPTIONS["cpu"] | executable.SEQUENTIAL)
-    jax.jit(abs).lower(1.0).compile(compiler_options=executable.COMPILER_OPTIONS["gpu"])
+    jax.jit(abs).lower(1.0).compile(compiler_options=options.COMPILER_OPTIONS["cpu"] | options.SEQUENTIAL)
+    jax.jit(abs).lower(1.0).compile(compiler_options=options.COMPILER_OPTIONS["gpu"])
 
 
 def test_options_that_xla_does_not_know_are_left_out_and_the_rest_still_hold(monkeypatch):
     renamed = {"xla_renamed": True, "xla_disable_hlo": "", "xla_cpu_scheduler_type": "RENAMED"}
-    monkeypatch.setattr(executable, "SEQUENTIAL", renamed)
+    monkeypatch.setattr(options, "SEQUENTIAL", renamed)
     with counting() as added:
         assert ad.jit(lambda x: ad.floor(x / 49.0))(np.full(3, 49.0)).tolist() == [1] * 3  # 0 with XLA's simplifier
     assert (added.xla_runs, added.numpy_runs) == (1, 0)
@@ -100,8 +100,8 @@ def test_a_kernel_that_jax_cannot_trace_stays_on_numpy_quietly(device, registry)
 
 
 def test_without_a_cpu_platform_the_host_uses_numpy_and_devices_use_xla(monkeypatch):
-    monkeypatch.delitem(devices._local(), "cpu")
-    monkeypatch.delitem(devices._by_name(), "cpu:0")
+    monkeypatch.delitem(devices.names._local(), "cpu")
+    monkeypatch.delitem(devices.names._by_name(), "cpu:0")
     assert ad.devices()[:2] == ["cpu", "cpu:1"]
     w, x = ad.Variable([1.0, 2.0]), ad.asarray([3.0, 4.0], device="cpu:1")
     with ad.execution("xla"):

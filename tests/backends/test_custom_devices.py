@@ -113,7 +113,7 @@ def test_devices_of_every_pjrt_plugin_are_listed(monkeypatch):
     known = {"npu": [SimpleNamespace(platform="NPU", process_index=0)] * 2, "cpu": jax.devices("cpu")}
     monkeypatch.setattr(importlib.import_module("jax.extend.backend"), "backends", lambda: known)
     monkeypatch.setattr(jax, "devices", known.get)
-    monkeypatch.setattr(devices, "_by_name", devices._by_name.__wrapped__)
+    monkeypatch.setattr(devices.names, "_by_name", devices.names._by_name.__wrapped__)
     assert ad.devices()[0] == "cpu" and "npu:1" in ad.devices() and ad.devices("npu") == ["npu:0", "npu:1"]
 
 

@@ -8,7 +8,7 @@ import autodiff as ad
 from backends import costs
 from tests.probes import allocated_bytes
 
-RUNS = costs.GENERATING_RUNS + 3
+RUNS = costs.CODEGEN_RUNS + 3
 
 
 @pytest.fixture(autouse=True)

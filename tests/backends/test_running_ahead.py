@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from backends import unchecked
+from backends.devices import unchecked
 from backends.passes import stages
 from backends.xla import executable
 from tape.ops import checked

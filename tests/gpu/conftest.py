@@ -13,7 +13,7 @@ from jax.experimental import topologies
 
 import autodiff as ad
 from backends import devices, registry
-from backends.xla import compilation, executable
+from backends.xla import compilation, executable, options
 
 GPU = "gpu:0"
 H100 = """
@@ -44,13 +44,13 @@ def opaque_call(function, shapes, ok, *buffers):
 
 
 def compiled_for(target, *arguments):
-    options = executable.COMPILER_OPTIONS["gpu"] | {"xla_gpu_autotune_level": 0}  # tuning would need the device
+    untuned = options.COMPILER_OPTIONS["gpu"] | {"xla_gpu_autotune_level": 0}  # tuning would need the device
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executable, "jax_device", lambda name: target)
         patch.setattr(executable, "sharding_of", lambda name: jax.sharding.SingleDeviceSharding(target))
         patch.setattr(jax, "pure_callback", opaque_call)
         patch.setattr("jax_cuda12_plugin._versions.cusolver_get_version", lambda: 11705)  # `eig` asks the library
-        patch.setitem(executable.COMPILER_OPTIONS, "gpu", options)
+        patch.setitem(options.COMPILER_OPTIONS, "gpu", untuned)
         return executable.Executable(*arguments)
 
 
@@ -65,7 +65,7 @@ def gpu(monkeypatch):
     """The device's `name`, and the `graphs` and XLA's `programs` that the test has had compiled for it."""
     target = None if GPU in ad.devices() else absent_gpu()
     if target is not None:
-        for table in (devices._by_name(), devices._local()):
+        for table in (devices.names._by_name(), devices.names._local()):
             monkeypatch.setitem(table, GPU, jax.devices("cpu")[-1])
     found = SimpleNamespace(name=GPU, graphs=[], programs=[])
 

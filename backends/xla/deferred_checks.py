@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from backends.devices.unchecked import Checks, Report, Unchecked, merged, subject_to
 from backends.numpy.plan import Plan
 from backends.passes.reroll_loops import STACK
-from backends.passes.simplify import Writer
-from backends.registry import NUMPY, XLA, Array, Bound, bind, binder
-from backends.unchecked import Checks, Report, Unchecked, merged, subject_to
-from backends.xla.lowering import can_fail, with_flag
+from backends.passes.rewriter import Rewriter
+from backends.registry import NUMPY, XLA, Array, Bound, bind, binder, can_fail
+from backends.xla.lowering import with_flag
 from tape.errors import Failure
-from tape.ir.graph import Graph
+from tape.ir.graph import Graph, Node
 from tape.ir.schema import TO_DEVICE, Schema, Signature, input_node, signature
 from tape.ir.types import HOST, int64, type_of
 from tape.ops.control import WHILE
@@ -50,9 +50,9 @@ def _is_range_check(op: Signature) -> bool:
 
 
 def can_defer(ops: Sequence[Signature]) -> bool:
-    """Whether a device may run these ops on made-up values, and the host go on without asking how they went.
+    """Whether a device may run these ops on invalid values, and the host go on without asking how they went.
 
-    Any other failure is settled by running the program again on NumPy. Python code must not see made-up values, and a
+    Any other failure is settled by running the program again on NumPy. Python code must not see invalid values, and a
     `while_loop` might never end on them.
     """
     others = [op for op in ops if not _is_range_check(op)]
@@ -60,7 +60,26 @@ def can_defer(ops: Sequence[Signature]) -> bool:
     return len(ops) - len(others) <= MAX_CHECKS and not any(can_fail(op) or op.schema is WHILE for op in others + inner)
 
 
-class Deferral:
+class _Reporter(Rewriter):
+    """Replaces each range check by an op that cannot fail, and that also gives a row for the report."""
+
+    __slots__ = ("checks", "rows")
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        super().__init__(inputs)
+        self.checks: list[Signature] = []
+        self.rows: list[int] = []
+
+    def add(self, node: Node) -> int:
+        if not _is_range_check(node[0]):
+            return super().add(node)
+        result, row = self.items(self.op(REPORTING, node[1], check=node[0]))
+        self.checks.append(node[0])
+        self.rows.append(row)
+        return result
+
+
+class DeferredChecks:
     """A graph whose range checks from position `start` on cannot fail, and which outputs depend on which of them.
 
     Attributes:
@@ -89,24 +108,17 @@ class Deferral:
             self.dependants[bits.get(position, 0)].append(slot)
 
     def _rewritten(self, graph: Graph, start: int, device: str) -> Graph:
-        writer, moved, rows = Writer(graph.nodes[:start]), list(range(start)), []
-        for op, *operands in graph.nodes[start:]:
-            if _is_range_check(op):
-                both = writer.op(REPORTING, moved[operands[0]], check=op)
-                result, row = (writer.add((item, both)) for item in writer.nodes[both][0].items)
-                moved.append(result)
-                rows.append(row)
-                self.checks.append(op)
-            else:
-                moved.append(writer.add((op, *map(moved.__getitem__, operands))))
-        if not rows:
+        reporter = _Reporter(graph.nodes[:start])
+        outputs = Graph(graph.nodes, start, graph.outputs).emit(reporter, range(start))
+        self.checks = reporter.checks
+        if not self.checks:
             return graph
-        table = writer.op(STACK, *[writer.op(TO_DEVICE, row, device=device) for row in rows])
-        outputs = [*map(moved.__getitem__, graph.outputs), writer.op(SHARD, table, axis=None)]
-        return Graph(writer.nodes, graph.arity, outputs)
+        table = reporter.op(STACK, *[reporter.op(TO_DEVICE, row, device=device) for row in reporter.rows])
+        outputs.append(reporter.op(SHARD, table, axis=None))
+        return Graph(reporter.nodes, graph.arity, outputs)
 
     def unwrap(self, inputs: list[Any]) -> list[tuple[int, Checks]]:
-        """Put its array in the place of each Unchecked input. Returns their checks, after the bits of their holders."""
+        """Replace each Unchecked input by its array. Returns their checks, with bits for the inputs that had each."""
         holders: dict[int, tuple[int, Checks]] = {}
         for place, index in enumerate(self.inputs, len(self.checks)):
             if type(x := inputs[index]) is Unchecked:

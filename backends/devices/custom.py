@@ -1,12 +1,12 @@
-"""Custom devices: a user's three functions, with their results checked."""
+"""CustomDevice devices: a user's three functions, with their results checked."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from backends.passes.constant_folding import constant_bytes
+from backends.constants import constant_bytes
 from tape.cache import Cache, graph_cache, graph_weight
 from tape.errors import Failure
 from tape.ir.graph import Graph
@@ -14,11 +14,18 @@ from tape.ir.types import HOST
 from tape.recorder.log import separate_log
 
 
+@runtime_checkable
+class Asynchronous(Protocol):
+    """A backend's buffer that may still be being computed."""
+
+    def block_until_ready(self) -> object: ...
+
+
 @dataclass(eq=False, slots=True)
-class Buffer:
+class CustomBuffer:
     """A Value's data on a custom device. `contents` is whatever the backend gave."""
 
-    custom: "Custom"
+    custom: "CustomDevice"
     contents: Any
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -40,19 +47,19 @@ class Buffer:
             return Failure(error, f"in copy_off of the backend {self.custom.name!r}")
 
     def block_until_ready(self) -> None:
-        if hasattr(self.contents, "block_until_ready"):
+        if isinstance(self.contents, Asynchronous):
             self.contents.block_until_ready()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # the host, through which its values are exported
 
 
-class Custom:
-    """A registered backend. An error in it spoils the tensors that it was to make, and is raised when they are read.
+class CustomDevice:
+    """A registered backend. An error in it is raised when one of the tensors that it was to make is read.
 
     Args:
-        present: a stage's graph to what the backend is shown, and for each output its index among the inputs
-            followed by the results of that.
+        present: from a stage's graph to the public graph that the backend gets, and where each of the stage's outputs
+            is found in a list of that graph's inputs followed by its results.
         put: data and a device's name to the data on that device.
     """
 
@@ -66,11 +73,11 @@ class Custom:
         self.name, self.backend, self.present, self.put = name, backend, present, put
         self.presented: Cache[tuple[Any, Sequence[int]]] = graph_cache()
 
-    def copy_on(self, data: Any) -> Buffer | Failure:
+    def copy_on(self, data: Any) -> CustomBuffer | Failure:
         array = np.array(data, order="C")  # the backend may keep it, or write to it
         try:
             with separate_log():
-                return Buffer(self, self.backend.copy_on(array), array.shape, array.dtype)
+                return CustomBuffer(self, self.backend.copy_on(array), array.shape, array.dtype)
         except Exception as error:
             return Failure(error, f"in copy_on of the backend {self.name!r}")
 
@@ -102,6 +109,6 @@ class Custom:
             contents += results
         outputs = []
         for slot, type_ in zip(slots, graph.output_types, strict=True):
-            buffer = Buffer(self, contents[slot], type_.shape, type_.dtype)
+            buffer = CustomBuffer(self, contents[slot], type_.shape, type_.dtype)
             outputs.append(buffer.fetched() if type_.device == HOST else self.put(buffer, type_.device))
         return outputs

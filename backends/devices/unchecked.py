@@ -1,4 +1,4 @@
-"""Data from a device whose checks, such as those on labels, the host has not yet seen the outcome of.
+"""Arrays on a device that depend on checks, such as those on labels, whose outcome the host has not yet read.
 
 A program on a device returns a small report beside its results, and the host goes on without waiting for it. Each
 result names the checks that it depends on, in this program and in earlier ones. Reading it looks at those.
@@ -59,7 +59,7 @@ _serial = attrgetter("serial")
 
 
 class Unchecked:
-    """An array that holds made-up values if one of `checks` has failed. Only Values on a device have such data."""
+    """An array that holds meaningless values if one of `checks` has failed. Only Values on a device have such data."""
 
     __slots__ = ("array", "checks")
 

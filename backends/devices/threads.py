@@ -85,5 +85,5 @@ def _serve(jobs: SimpleQueue[_Job[Any]]) -> None:
 
 
 atexit.register(wait)
-if hasattr(os, "register_at_fork"):
+if sys.platform != "win32":
     os.register_at_fork(after_in_child=_queues.clear)

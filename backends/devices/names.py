@@ -1,13 +1,10 @@
-"""Devices by name, and moving data between them. JAX's runtime starts only when one is needed.
+"""Devices by name. JAX's runtime starts only when one of its devices is needed.
 
 A name stands for one of JAX's devices ("gpu:1"), for a group of them ("gpu:0+gpu:1"), or for a custom device.
 """
 
-import contextlib
 import functools
 import importlib
-import os
-import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from backends.custom import Buffer, Custom
-from backends.threads import wait
-from backends.unchecked import Unchecked, subject_to, verified
-from tape.errors import Failure
+from backends.devices.custom import CustomDevice
 from tape.ir.types import HOST
 
 
@@ -34,9 +28,8 @@ class NoHostDevice(RuntimeError):
 
 
 runtime = _Runtime()
-customs: dict[str, Custom] = {}
+customs: dict[str, CustomDevice] = {}
 groups: dict[str, Mesh] = {}
-launching = threading.RLock()  # devices of a group that got two programs in different orders would wait for each other
 
 
 @functools.cache
@@ -135,108 +128,3 @@ def sharding_of(device: str, axis: int | None = None) -> Any:
     if device not in groups:
         return jax.sharding.make_single_device_sharding(jax_device(device))
     return NamedSharding(groups[device], PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "devices"))
-
-
-class Distant:
-    """An array of which other processes hold parts. Reading it gathers them, so every process has to."""
-
-    __slots__ = ("array",)
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(_whole(self.array), dtype)
-
-    def block_until_ready(self) -> None:
-        self.array.block_until_ready()
-
-
-def put(data: Any, device: str, axis: int | None = None) -> Any:
-    """Data, on a device. In a group it is split along `axis`, which must divide evenly.
-
-    No two of JAX's arrays that this gives share memory, so an array's holders are all that can see it donated.
-    """
-    if type(data) is Unchecked:
-        if device != HOST and device not in customs and runtime.usable:
-            return subject_to(data.checks, put(data.array, device, axis))
-        data = verified(data)
-    if type(data) is Buffer and data.custom is not customs.get(device):
-        data = fetch(data)
-    if type(data) in (Failure, Buffer):
-        return data
-    if device in customs:
-        return customs[device].copy_on(data)
-    if not runtime.usable or (device == HOST and not has_host_device()):
-        return fetch(data)
-    sharding = sharding_of(device, axis)
-    array = data.array if type(data) is Distant else data
-    if isinstance(array, jax.Array) and len(array.sharding.device_set) > 1:
-        if device in groups and getattr(array.sharding, "mesh", None) == groups[device]:
-            return wrapped(_laid_out(array, sharding))
-        data = _whole(array)
-    elif isinstance(array, jax.Array) and array.sharding == sharding:
-        return array
-    alias = False if isinstance(data, jax.Array) else None
-    with jax.enable_x64(True):
-        if device in groups and axis is None and isinstance(data, jax.Array):  # one `device_put` would wait for it
-            copies = [jax.device_put(data, member, may_alias=alias) for member in groups[device].local_devices]
-            return jax.make_array_from_single_device_arrays(data.shape, sharding, copies)
-        if sharding.is_fully_addressable:
-            return jax.device_put(data, sharding, may_alias=alias)
-        # Each process takes its own parts. `device_put` would first send them all round to compare them.
-        whole = np.asarray(data)
-        return wrapped(jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__))
-
-
-def wrapped(array: Any) -> Any:
-    """One of JAX's arrays as a Value's data, which `np.asarray` must be able to read."""
-    return array if array.is_fully_addressable or array.is_fully_replicated else Distant(array)
-
-
-def _whole(array: Any) -> Any:
-    """A group's array on one device of this process. `device_put` would wait for it, even if each has a copy."""
-    if not array.is_fully_replicated:
-        array = _laid_out(array, array.sharding.update(spec=PartitionSpec()))
-    return array.addressable_data(0)
-
-
-def _laid_out(array: Any, sharding: Any) -> Any:
-    with launching, jax.enable_x64(True):
-        return array if array.sharding.is_equivalent_to(sharding, array.ndim) else jax.device_put(array, sharding)
-
-
-def fetch(data: Any) -> Any:
-    """Data as the NumPy backend takes it. An XLA array on the CPU is not copied."""
-    if type(data) is Buffer:
-        return data.fetched()
-    data = verified(data)
-    return np.asarray(data) if isinstance(data, jax.Array) or type(data) is Distant else data
-
-
-def _finish_programs() -> None:
-    """A child can read finished arrays, and would wait forever for unfinished ones."""
-    wait()
-    for platform in runtime.platforms if runtime.usable else ():
-        for array in jax.live_arrays(platform):
-            with contextlib.suppress(RuntimeError):  # its program has failed, or another thread has just donated it
-                array.block_until_ready()
-
-
-def _leave_runtime() -> None:
-    runtime.usable = not (runtime.started or _jax_has_started())
-
-
-def _jax_has_started() -> bool:
-    """The user's own JAX code may have started the runtime. Setting this option to what it is raises if so."""
-    count = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
-    try:
-        jax.config.update("jax_num_cpu_devices", count + 1 if count > 0 else 1)
-    except RuntimeError:
-        return True
-    jax.config.update("jax_num_cpu_devices", count)
-    return False
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_finish_programs, after_in_child=_leave_runtime)

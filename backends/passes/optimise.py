@@ -1,0 +1,11 @@
+"""The passes that a graph gets once it has come back often enough, on either backend."""
+
+from backends.passes.algebra import with_simpler_algebra
+from backends.passes.constant_folding import folded
+from backends.passes.merge_products import with_merged_products
+from tape.ir.graph import Graph
+
+
+def optimised(graph: Graph) -> Graph:
+    """An equivalent graph with the same inputs, and less work. Results change by rounding at most."""
+    return with_merged_products(with_simpler_algebra(folded(graph)))
