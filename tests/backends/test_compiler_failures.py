@@ -100,8 +100,9 @@ def test_a_kernel_that_jax_cannot_trace_stays_on_numpy_quietly(device, registry)
 
 
 def test_without_a_cpu_platform_the_host_uses_numpy_and_devices_use_xla(monkeypatch):
-    monkeypatch.delitem(devices.names._local(), "cpu")
-    monkeypatch.delitem(devices.names._by_name(), "cpu:0")
+    for table in ("_local", "_by_name"):
+        others = {name: x for name, x in getattr(devices.names, table)().items() if name not in ("cpu", "cpu:0")}
+        monkeypatch.setattr(devices.names, table, others.copy)
     assert ad.devices()[:2] == ["cpu", "cpu:1"]
     w, x = ad.Variable([1.0, 2.0]), ad.asarray([3.0, 4.0], device="cpu:1")
     with ad.execution("xla"):
