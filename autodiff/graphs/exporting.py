@@ -92,7 +92,8 @@ def _exported(
     constants = [x._array() for x in contents.constants]
 
     def exported(*arguments: Any) -> Any:
-        ok, results = with_flag(lower, None, program, [*jax.tree.leaves(arguments), *map(jnp.asarray, constants)])
+        leaves = contents.arguments.flatten_up_to(arguments)  # JAX would sort the dicts
+        ok, results = with_flag(lower, None, program, [*leaves, *map(jnp.asarray, constants)])
         if ok is not None:
             inexact = [type_.inexact for type_ in program.output_types]
             if not return_ok and not all(inexact):

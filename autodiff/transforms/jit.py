@@ -3,25 +3,27 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from operator import attrgetter
 from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from autodiff.containers.structure import Structure, flatten_any
+from autodiff.containers.structure import LEAF, Structure, flatten_any
 from autodiff.transforms.calls import call_unchanged, wraps
 from autodiff.transforms.jit_arguments import ArgumentCopies, children
 from autodiff.transforms.jit_recordings import History, as_input
 from tape.cache import Cache
+from tape.errors import TraceError
+from tape.ops.aliasing import like
 from tape.recorder.log import thread
 from tape.recorder.tensor import Tensor
 
 __all__ = ["jit"]
 
 _ONLY_TENSORS = {Tensor}
-_type = attrgetter("_value.type")
+_type, _storage = attrgetter("_value.type"), attrgetter("_storage")
 
 
 def _as_key(leaf: Any, depth: int = 8) -> Any:
@@ -53,6 +55,25 @@ def _static(
     return tuple(places), tuple(names)
 
 
+def _inputs(leaves: Sequence[Any], structure: Structure) -> list[Any]:
+    """For each leaf, the input that stands for it, or None. An int in a dataclass is a setting, such as a depth."""
+    if int not in map(type, leaves):
+        return list(map(as_input, leaves))
+    pairs = zip(leaves, structure.within_records(), strict=True)
+    return [None if in_record and type(leaf) is int else as_input(leaf) for leaf, in_record in pairs]
+
+
+def _settings(leaves: Sequence[Any], structure: Structure, inputs: Sequence[Tensor | None]) -> Container[int]:
+    """The inputs that become static if `f` needs a value: ints in containers, and any number in a dataclass."""
+    arguments = [argument for part in structure.children for argument in part.children]
+    nested = [argument is not LEAF for argument in arguments for _ in range(argument.num_leaves)]
+    return {
+        index
+        for index, (leaf, x, in_record) in enumerate(zip(leaves, inputs, structure.within_records(), strict=True))
+        if x is not None and nested[index] and (type(leaf) is int or (in_record and type(leaf) in (float, complex)))
+    }
+
+
 def _bind(
     f: Callable[..., Any],
     args: Sequence[Any],
@@ -66,9 +87,10 @@ def _bind(
     """The call of `f` with `tensors` in place of its inputs, and the arguments that it will get."""
     rest = iter(tensors)
     new_args, new_kwargs = structure.unflatten(
-        [leaf if x is None else next(rest) for x, leaf in zip(inputs, leaves, strict=True)]
+        [leaf if x is None else like(x, next(rest)) for x, leaf in zip(inputs, leaves, strict=True)]
     )
-    copies = dict(enumerate(new_args)) | new_kwargs | fixed  # by position or name
+    copies: dict[Any, Any] = dict(enumerate(new_args))  # by position or name
+    copies |= new_kwargs | fixed
     arguments = ArgumentCopies(dict(enumerate(args)) | kwargs | fixed, copies)
     named = {name: x for name, x in copies.items() if isinstance(name, str)}
     return functools.partial(f, *[copies[place] for place in range(len(args))], **named), arguments
@@ -100,19 +122,32 @@ def jit(
             fixed |= {name: kwargs.pop(name) for name in names if name in kwargs}
             args = tuple(None if place in fixed else x for place, x in enumerate(args))
         leaves, structure = flatten_any((args, kwargs))
-        if _ONLY_TENSORS.issuperset(map(type, leaves)):  # the same as below, in a third of the time
-            inputs = given = leaves
-            kinds: Any = map(_type, leaves)
-        else:
-            inputs = list(map(as_input, leaves))
-            given = [x for x in inputs if x is not None]
-            kinds = (_as_key(leaf) if x is None else x.type for x, leaf in zip(inputs, leaves, strict=True))
-        key = (structure, thread.device, *kinds, *map(_as_key, fixed.items()))
-        history = histories.get(key) or histories.put(key, History())
-        recording = history.recording
-        if recording is not None and recording.stands():
-            history.recordings = history.eager_calls = 0
-            return recording(given)
-        return history.call(f, functools.partial(_bind, f, args, kwargs, fixed, leaves, structure, inputs), given)
+        is_plain = _ONLY_TENSORS.issuperset(map(type, leaves))  # this case takes a third of the time
+        inputs = leaves if is_plain else _inputs(leaves, structure)
+        while True:
+            if is_plain:
+                given = sources = leaves
+                kinds: Any = map(_type, leaves)
+            else:
+                given = [x for x in inputs if x is not None]
+                sources = [leaf for x, leaf in zip(inputs, leaves, strict=True) if x is not None]
+                kinds = (_as_key(leaf) if x is None else x.type for x, leaf in zip(inputs, leaves, strict=True))
+            key = (structure, thread.device, *kinds, *map(_as_key, fixed.items()))
+            if any(map(_storage, given)):  # an array with no axes can be updated in place, and a scalar cannot
+                key += tuple([index for index, x in enumerate(given) if x._storage and not x.ndim])
+            history = histories.get(key) or histories.put(key, History())
+            recording = history.recording
+            if recording is not None and recording.stands():
+                history.recordings = history.eager_calls = 0
+                return recording(given, sources)
+            settings = () if is_plain else _settings(leaves, structure, inputs)
+            if not (settings and history.reads_arguments):
+                bind = functools.partial(_bind, f, args, kwargs, fixed, leaves, structure, inputs)
+                try:
+                    return history.call(f, bind, given, sources)
+                except TraceError:
+                    if not (settings and history.reads_arguments):
+                        raise
+            inputs = [None if index in settings else x for index, x in enumerate(inputs)]
 
     return wraps(f, "jit", compiled)

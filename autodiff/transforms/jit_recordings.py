@@ -21,6 +21,7 @@ from tape.errors import TraceError
 from tape.ir import schema
 from tape.ir.graph import Graph
 from tape.ir.types import OPAQUE, PYTHON_SCALARS, Type, type_of
+from tape.ops.aliasing import as_array, like, share_memory
 from tape.recorder.log import thread
 from tape.recorder.record import IDENTITY, as_tensor, position_of, scalar
 from tape.recorder.replay import Compiled, call, fresh, unobserved
@@ -48,8 +49,10 @@ def as_input(leaf: Any) -> Tensor | None:
     if type(leaf) in _WEAK:
         return scalar(leaf, _WEAK[type(leaf)])
     if isinstance(leaf, Tensor):
-        return leaf if type(leaf) is Tensor else None
-    return as_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) or hasattr(leaf, "__dlpack__") else None
+        return None if leaf._is_state else leaf
+    if isinstance(leaf, np.generic):
+        return as_tensor(leaf)
+    return as_array(as_tensor(leaf)) if isinstance(leaf, np.ndarray) or hasattr(leaf, "__dlpack__") else None
 
 
 def _flatten_result(result: Any) -> tuple[list[Tensor], list[tuple[int, Any]], Structure]:
@@ -57,7 +60,7 @@ def _flatten_result(result: Any) -> tuple[list[Tensor], list[tuple[int, Any]], S
     leaves, structure = flatten_any(result)
     arrays = [x if isinstance(x, Tensor) else as_input(x) for x in leaves]
     others = [(index, leaves[index]) for index, x in enumerate(arrays) if x is None]
-    return [ops.cast(x, x.dtype) for x in arrays if x is not None], others, structure
+    return [like(x, ops.cast(x, x.dtype)) for x in arrays if x is not None], others, structure
 
 
 def _nest_result(results: list[Any], others: list[tuple[int, Any]], structure: Structure) -> Any:
@@ -84,7 +87,9 @@ class _Recording:
         self.kept: list[Value] = []  # what it computed and may have left in Python state
         self.arguments: ArgumentCopies | None = None
         self.error: Exception | None = None
-        traced = trace(lambda *given: self._run(*bind(given)), [x.type for x in inputs], "ad.jit")
+        self.written: list[int] = []  # the inputs that it updates in place
+        self.arrays: list[int] = []  # the results with no axes that are not scalars
+        traced = trace(lambda *given: self._run(given, *bind(given)), [x.type for x in inputs], "ad.jit")
         if self.error is None:
             _refuse_new_variables(traced)
 
@@ -95,21 +100,26 @@ class _Recording:
         baked = traced.with_literals(lambda number: number not in known and (type(number) is int or not floats_vary))
         self.literals: bool = previous is None or (previous.literals and previous.graph == baked.graph)
         self.graph, self.captured, self.assigned, log = baked if self.literals and not self.refusal else traced
-        self.inspected = log.inspected
+        self.inspected, self.stores = log.inspected, traced.stores[::-1]
+        self.rebound = [x for x in self.assigned if id(x) not in log.replaced]  # their views see the update
+        self.updates = bool(self.written or self.rebound)
         self.program = Compiled(self.graph)
 
-    def _run(self, function: Callable[[], Any], arguments: ArgumentCopies) -> list[Tensor]:
+    def _run(self, given: Sequence[Tensor], function: Callable[[], Any], arguments: ArgumentCopies) -> list[Tensor]:
         guards, log = self.guards, thread.log
         results: list[Tensor] = []
+        before = [x._value.id for x in given]
         guards.reach(tuple(arguments.shared), "an argument")
         try:
             with guards.observing():
                 result = function()
             arguments.refuse_aliases(guards.reaches)
             results, self.others, self.structure = _flatten_result(result)
+            self.arrays = [index for index, x in enumerate(results) if not (x.ndim or x._is_scalar())]
             del result
         except Exception as error:
             self.error = error
+        self.written = [index for index, x in enumerate(given) if x._value.id != before[index]]
         new = [type(leaf).__name__ for _, leaf in self.others if guards.is_new_state(leaf)]
         guards.close()
         if (changed := guards.first_change()) is not None:
@@ -136,23 +146,39 @@ class _Recording:
             x._value is value and not thread.log.follows(value) for x, value in self.inspected
         )
 
-    def __call__(self, inputs: list[Tensor]) -> Any:
+    def refuse_aliases(self, arrays: Sequence[Any]) -> None:
+        """Raise if the function updates memory that it has under two names, one of them for an argument's copy."""
+        _refuse_shared_arguments(arrays, self.written, self.captured)
+        if any(isinstance(arrays[index], np.ndarray) and self.guards.reaches(arrays[index]) for index in self.written):
+            raise _aliased()
+        for x in self.rebound:
+            if any(share_memory(x, other) for other in arrays if isinstance(other, Tensor)):
+                raise _aliased()
+
+    def _returned(self, results: list[Any]) -> Any:
+        for index in self.arrays:
+            as_array(results[index])
+        return _nest_result(results, self.others, self.structure)
+
+    def __call__(self, inputs: list[Tensor], sources: Sequence[Any]) -> Any:
+        if self.updates:
+            self.refuse_aliases(sources)
         inputs = inputs + self.captured
         results: list[Any] = self.program(list(map(_value, inputs))) if unobserved() else list(call(self.graph, inputs))
         if is_observed():
             self.guards.share()
-        for handle in reversed(self.assigned):
-            handle._rebind(results.pop())
-        return _nest_result(results, self.others, self.structure)
+        for store in self.stores:
+            store(results.pop())
+        return self._returned(results)
 
-    def finish(self, inputs: list[Tensor]) -> Any:
+    def finish(self, inputs: list[Tensor], sources: Sequence[Any]) -> Any:
         """Complete the one call that it stands for. The function's Python has run, and must not run twice.
 
         So each placeholder that is still held, wherever that is, becomes the tensor that it stood for.
         """
         results = list(call(self.graph, inputs + self.captured))
-        for handle in reversed(self.assigned):
-            handle._rebind(results.pop())
+        for store in self.stores:
+            store(results.pop())
         log = thread.log
         for value in reversed(self.kept):
             log.adopt(value, (schema.signature(IDENTITY, (value.type,)), position_of(log, results.pop())))
@@ -161,7 +187,15 @@ class _Recording:
             raise self.error
         if self.arguments is not None:
             self.arguments.write_back()
-        return _nest_result(results, self.others, self.structure)
+        self.refuse_aliases(sources)
+        return self._returned(results)
+
+
+def _aliased() -> TraceError:
+    return TraceError(
+        "a function under ad.jit updated in place an array that it gets as an argument and can also reach in another "
+        "way. Arguments are copied, so the two would differ. Pass x.copy(), or write x = x + y for x += y."
+    )
 
 
 def _affordable_seconds(log: Any) -> float:
@@ -178,9 +212,10 @@ class History:
         self.refusals = self.recordings = 0  # in a row
         self.eager_calls: float = 0  # still to go
         self.reason = ""
+        self.reads_arguments = False  # a recording needed a placeholder's value, and had changed nothing by then
 
-    def call(self, f: Callable[..., Any], bind: Bind, inputs: list[Tensor]) -> Any:
-        """A call for which no recording stands."""
+    def call(self, f: Callable[..., Any], bind: Bind, inputs: list[Tensor], sources: Sequence[Any]) -> Any:
+        """A call for which no recording stands. `sources` are the caller's objects that `inputs` were made from."""
         if self.recording is not None and self.recordings >= RECORDINGS_IN_A_ROW:
             changed = self.recording.guards.first_change()
             self.reason = f"reads {f'`{changed}`' if changed else 'state'}, which changes before every call"
@@ -188,25 +223,36 @@ class History:
         if self.eager_calls:
             self.eager_calls -= 1
             note_eager_call(_name(f), self.reason)
-            return _eagerly(*bind(fresh(inputs)))
+            return _eagerly(bind, fresh(inputs), sources)
         recording = _Recording(f, bind, inputs, self.recording)
         if recording.error is not None and recording.refusal is None:
+            self.reads_arguments = isinstance(recording.error, TraceError)
             raise recording.error
         if recording.refusal is None:
             self.recording, self.refusals, self.recordings = recording, 0, self.recordings + 1
-            return recording(inputs)
+            return recording(inputs, sources)
         if recording.error is None:
             self.recording, self.refusals, self.reason = None, self.refusals + 1, recording.refusal
             self.eager_calls = math.inf if self.refusals >= ATTEMPTS else 0
             note_eager_call(_name(f), self.reason, settled=self.refusals >= ATTEMPTS)
-        return recording.finish(inputs)
+        return recording.finish(inputs, sources)
 
 
-def _eagerly(function: Callable[[], Any], arguments: ArgumentCopies) -> Any:
+def _eagerly(bind: Bind, copies: list[Tensor], sources: Sequence[Any]) -> Any:
+    function, arguments = bind(copies)
+    before = [x._identity() for x in copies]
     try:
-        return _nest_result(*_flatten_result(function()))
+        result = _nest_result(*_flatten_result(function()))
     finally:
         arguments.write_back()
+    _refuse_shared_arguments(sources, [index for index, x in enumerate(copies) if x._value.id != before[index]])
+    return result
+
+
+def _refuse_shared_arguments(arrays: Sequence[Any], written: Sequence[int], others: Sequence[Tensor] = ()) -> None:
+    for index in written:
+        if any(share_memory(arrays[index], x) for x in (*arrays[:index], *arrays[index + 1 :], *others)):
+            raise _aliased()
 
 
 def _name(f: Callable[..., Any]) -> str:

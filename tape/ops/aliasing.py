@@ -382,6 +382,17 @@ def is_contiguous(x: Tensor) -> bool:
     return x._storage.row_major and (x._link is None or is_row_major(x.shape, x._link.place.strides))
 
 
+def share_memory(a: Any, b: Any) -> bool:
+    """Whether a write to one of two tensors, or NumPy arrays, could change the other."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
+    if a is b or a._storage is None or a._storage is not b._storage:
+        return a is b and not a._is_scalar()
+    storage = a._storage
+    places = [storage._place(x._link) for x in (a, b)]
+    return places[0].storage is places[1].storage and _overlap(places)
+
+
 def written_base(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
     """For a view whose memory has been written: its base, and the function that takes the view from a tensor."""
     base = x._storage.base() if x._origin and x._storage is not None and x._link is not None else None
