@@ -15,6 +15,7 @@ from autodiff.extend.override_gradient import *
 from autodiff.extend.register_backend import *
 from autodiff.graphs import *  # type: ignore[assignment]  # its `trace` takes functions and arrays
 from autodiff.interop import *
+from autodiff.pickles import *
 from autodiff.runtime.cancellation import *
 from autodiff.runtime.execution import *
 from autodiff.runtime.sharding import *
@@ -37,6 +38,7 @@ from tape.variable import Variable as Variable
 
 # isort: split
 from autodiff import boundary as _boundary
+from autodiff import wiring as _wiring
 from autodiff.debug import display as _display
 from autodiff.debug import hints as _hints
 from autodiff.dispatch import methods as _methods

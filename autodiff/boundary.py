@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tape.errors import OUR_FOLDERS, hide_our_frames
+from tape import hooks
+from tape.errors import hide_our_frames
+from tape.packages import OUR_FOLDERS
 from tape.recorder.tensor import Tensor
-
-
-def advise(error: BaseException) -> None:
-    """Add to an error what to type instead. `autodiff.debug.hints`, which knows every public class, replaces this."""
 
 
 def boundary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,7 +20,7 @@ def boundary(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            advise(error)
+            hooks.advise(error)
             hide_our_frames(error)
             raise
 

@@ -14,6 +14,7 @@ from autodiff import __version__
 from autodiff.graphs import Graph, export, load, numbers, reader, storage
 from autodiff.graphs.fields import expect, located, members
 from autodiff.graphs.listing import Value
+from autodiff.pickles import migrated
 from gradients.registry import RULES, list_ops, op_schema
 from tape.errors import GradientError, TraceError
 from tape.ir.attrs import REQUIRED, Derived
@@ -105,6 +106,12 @@ def _schema(options: argparse.Namespace) -> bytes:
     return resources.files("autodiff.graphs").joinpath("graph.schema.json").read_bytes()
 
 
+def _migrate(options: argparse.Namespace) -> bytes:
+    return migrated(
+        sys.stdin.buffer.read() if options.file == STREAM else storage.read_bytes(options.file, sys.maxsize)
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="autodiff", description="Differentiate, run, show and export graph files.")
     parser.add_argument("--version", action="version", version=f"autodiff {__version__}")
@@ -130,6 +137,8 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument("names", nargs="*", help="only these ops")
     listing.add_argument("--json", action="store_true", help="write JSON")
     command("schema", _schema, "write the JSON Schema of the format", reads=False)
+    migrating = command("migrate", _migrate, "update a pickle of the first release, without running it", reads=False)
+    migrating.add_argument("file", help="a path, an fsspec URL, or - for standard input")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Our lower packages have plain names, which a user's own file can hide. This says so before anything breaks."""
+"""In a checkout, our lower packages have plain names that a user's file can hide. This says so at import."""
 
 import importlib.util
 from pathlib import Path
@@ -11,8 +11,10 @@ def _check() -> None:
         if spec is not None and (spec.origin is None or Path(spec.origin).resolve() != root / name / "__init__.py"):
             culprit = spec.origin or next(iter(spec.submodule_search_locations or ()), name)
             raise ImportError(
-                f"{culprit} hides the package {name!r}, which is part of autodiff. Rename it, and restart Python."
+                f"{culprit} hides the package {name!r}, which is part of autodiff. Rename it, or install "
+                "autodiff without --editable, and restart Python."
             )
 
 
-_check()
+if not Path(__file__).with_name("_tape").is_dir():  # the wheel has them inside this package
+    _check()

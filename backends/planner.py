@@ -19,14 +19,14 @@ from backends.numpy.immediate import run_immediately
 from backends.numpy.plan import QUIET, Undo
 from backends.program import EMPTY, Program, program_for
 from backends.settings import settings, totals
-from tape.cache import Cache, SeenCounter, graph_cache, graph_weight
+from tape.cache import Cache, SeenCounter, graph_weight, shared_cache
 from tape.ir.graph import Node
 from tape.ir.schema import INPUTS, input_node
 from tape.ir.types import OPAQUE
-from tape.recorder.flushing import Flush, Store
+from tape.recorder.pending import Flush, Store
 
-programs: Cache[Program] = graph_cache()
-_seen = SeenCounter()
+programs: Cache[Program] = shared_cache("programs")
+_seen = SeenCounter("flushes seen")
 _signature, _light, _nbytes = itemgetter(0), attrgetter("light"), attrgetter("nbytes")
 
 

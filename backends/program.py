@@ -36,8 +36,8 @@ from tape.ir.graph import Graph, Node, needed
 from tape.ir.schema import INPUTS
 from tape.ir.types import HOST
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
-from tape.recorder.flushing import Store
 from tape.recorder.listeners import picker
+from tape.recorder.pending import Store
 
 _NUMPY_DATA = {np.ndarray, float, int, bool, np.float32, np.float64, np.int64, np.bool_}
 _REFUSALS = CompileError, NoHostDevice, UntraceableKernel

@@ -5,6 +5,7 @@ from typing import Any
 
 from tape.errors import GradientError
 from tape.ir.schema import Signature
+from tape.recorder.interceptors import Substituter
 from tape.recorder.log import Moment
 from tape.recorder.record import intercepting
 from tape.recorder.tensor import Tensor, writes
@@ -12,7 +13,7 @@ from tape.recorder.value import Value
 from tape.variable import Counter
 
 
-class ClosureValues:
+class ClosureValues(Substituter):
     """The Values that a function's closed-over tensors had in its forward pass. It is an interceptor for its rule.
 
     A rule that uses a tensor which has been written since gets the old Value if that is one of those, and otherwise

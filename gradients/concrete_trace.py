@@ -12,7 +12,7 @@ from weakref import ref
 
 from gradients.derivative import has_pure_rules
 from gradients.reverse.active_span import active_span
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir import schema
 from tape.ir.graph import Graph, Node, extract, needed
 from tape.ir.schema import INPUTS, input_node
@@ -26,8 +26,8 @@ from tape.recorder.tracing import graph_of
 from tape.recorder.value import Value
 
 _id = attrgetter("id")
-_graphs: Cache[tuple[Graph, list[int]]] = graph_cache()
-_staged: Cache[Any] = graph_cache()
+_graphs: Cache[tuple[Graph, list[int]]] = shared_cache("concrete traces")
+_staged: Cache[Any] = shared_cache("transformed concrete traces")
 
 
 class ConcreteTracer(Listening):

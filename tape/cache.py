@@ -1,4 +1,4 @@
-"""A bounded cache for things whose size varies, such as graphs."""
+"""Bounded caches for things whose size varies, such as graphs."""
 
 from collections.abc import Callable, Hashable
 from typing import TypeVar
@@ -6,6 +6,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 NODE_BYTES = 400  # about what a cached graph keeps alive for each node
+GRAPH_CAPACITY = 100_000  # for entries weighed by `graph_weight`: about 40 MB in each generation
 
 
 class Cache(dict[Hashable, T]):
@@ -30,12 +31,16 @@ class Cache(dict[Hashable, T]):
 
     def put(self, key: Hashable, item: T, weight: int = 1) -> T:
         if self._weight >= self._capacity:
-            self._old, self._young, self._weight = self._young, {}, 0
-            self.clear()
+            self.age()
         self[key] = item
         self._young[key] = item, weight
         self._weight += weight
         return item
+
+    def age(self) -> None:
+        """Drop what has not been used since the last time."""
+        self._old, self._young, self._weight = self._young, {}, 0
+        self.clear()
 
     def grow(self, key: Hashable, nbytes: int) -> None:
         """Add to an entry's `graph_weight`, when it has come to keep so many more bytes alive."""
@@ -51,10 +56,10 @@ class Cache(dict[Hashable, T]):
 
 
 class SeenCounter:
-    """Counts how often keys have come, without keeping them alive. It forgets as soon as a `graph_cache` would."""
+    """Counts how often keys have come, without keeping them alive. It forgets as soon as a cache of them would."""
 
-    def __init__(self) -> None:
-        self._counts: Cache[list[int]] = graph_cache()
+    def __init__(self, name: str) -> None:
+        self._counts: Cache[list[int]] = shared_cache(name)
 
     def count(self, key: Hashable, nodes: int) -> int:
         """Including this time."""
@@ -64,9 +69,13 @@ class SeenCounter:
         return count[0]
 
 
-def graph_cache() -> Cache:
-    """A cache whose entries are weighed by `graph_weight`. Each of its generations holds about 40 MB."""
-    return Cache(100_000)
+SHARED: dict[str, Cache] = {}  # the caches that the whole process uses, by name
+
+
+def shared_cache(name: str, capacity: int = GRAPH_CAPACITY) -> Cache:
+    """A cache that lasts as long as the process. Its name says what it keeps."""
+    cache = SHARED[name] = Cache(capacity)
+    return cache
 
 
 def graph_weight(nodes: int, nbytes: int = 0) -> int:

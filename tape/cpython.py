@@ -4,6 +4,8 @@
 the version. So each function here is calibrated at import, on an object whose holders are known.
 """
 
+import weakref
+from collections.abc import Iterable
 from sys import getrefcount
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 
 MANY = 1 << 30  # stands for a count that cannot be known
 
-_item_overhead = _attribute_overhead = 0
+_item_overhead = _attribute_overhead = _referent_overhead = 0
 
 
 def item_holders(items: list[Any], index: int) -> int:
@@ -40,5 +42,17 @@ def memory_holders(arrays: list[Any], index: int) -> int:
     return item_holders(arrays, index)
 
 
+def held_flags(items: Iterable[Any]) -> bytes:
+    """For each item of a list, whether anything besides the list holds it."""
+    return bytes(map(_exceeds_list, map(getrefcount, items)))
+
+
+def referent_holders(reference: weakref.ref[Any]) -> int:
+    """How many references there are to what a live weak reference points to."""
+    return getrefcount(reference()) - _referent_overhead
+
+
+_exceeds_list = next(map(getrefcount, [object()])).__lt__
+_referent_overhead = referent_holders(weakref.ref(_probe := set[None]())) - 1
 _item_overhead = item_holders([object()], 0)
 _attribute_overhead = attribute_holders(SimpleNamespace(only=object()), "only")

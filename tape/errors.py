@@ -7,8 +7,8 @@ from types import FrameType, TracebackType
 
 import numpy
 
-_ROOT = os.path.dirname(os.path.dirname(__file__))
-OUR_FOLDERS = tuple(os.path.join(_ROOT, name, "") for name in ("autodiff", "tape", "gradients", "backends"))
+from tape.packages import OUR_FOLDERS
+
 _DEPENDENCIES = {
     *["fsspec", "hypothesis", "jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum", "pygraphviz", "scipy", "torch"],
     *sys.stdlib_module_names,

@@ -77,11 +77,8 @@ class Variable(Tensor):
             self._storage = None
         self._rebind(result)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (type(self), self.numpy(), self.device, self.name, self._trainable)
-
     def __copy__(self) -> "Variable":
-        return _restored(type(self), self, self.device, self.name, self._trainable)
+        return restore_variable(type(self), self, self.device, self.name, self._trainable)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Variable":
         return self.__copy__()
@@ -100,17 +97,25 @@ class Variable(Tensor):
 
     def assign_add(self, delta: Any) -> "Variable":
         """`self += delta`."""
-        return self.__iadd__(delta)
+        self += delta
+        return self
 
     def assign_sub(self, delta: Any) -> "Variable":
         """`self -= delta`."""
-        return self.__isub__(delta)
+        self -= delta
+        return self
 
 
-def _restored(kind: type[Variable], value: Any, device: str, name: str | None, trainable: bool) -> Variable:
-    variable = object.__new__(kind)
+def restore_variable(
+    kind: type[Variable] | None, value: Any, device: str, name: str | None, trainable: bool
+) -> Variable:
+    """What unpickling a Variable calls. `kind` is its subclass, if it has one."""
+    variable = object.__new__(kind or Variable)
     Variable.__init__(variable, value, name=name, trainable=trainable, device=device)
     return variable
+
+
+_restored = restore_variable  # the name in pickles of the first release
 
 
 class Counter(Variable):

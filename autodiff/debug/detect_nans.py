@@ -14,6 +14,7 @@ from tape.ir.schema import Signature, signature
 from tape.ir.types import OPAQUE, float64, type_of
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT
+from tape.recorder.interceptors import Inspector
 from tape.recorder.log import Log, thread
 from tape.recorder.record import intercepting
 from tape.recorder.tensor import Tensor
@@ -53,7 +54,7 @@ def _data(value: Value) -> np.ndarray | None:
     return None if type(value.data) is Failure or value.type is OPAQUE else np.asarray(value.data, value.type.dtype)
 
 
-class _Detector:
+class _Detector(Inspector):
     """Runs each op at once, and keeps for each element that is not finite the index of its origin."""
 
     def __init__(self) -> None:

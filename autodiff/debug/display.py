@@ -3,7 +3,7 @@
 import numpy as np
 
 from tape.errors import TraceError
-from tape.recorder.tensor import Tensor
+from tape.recorder.tensor import Tensor, implement
 from tape.variable import Variable
 
 
@@ -47,5 +47,4 @@ def __str__(self: Tensor) -> str:
     return f"{array}\n# {_summary(array)}" if array.size > np.get_printoptions()["threshold"] else str(array)
 
 
-for _method in (__repr__, __str__):
-    setattr(Tensor, _method.__name__, _method)
+implement(__repr__=__repr__, __str__=__str__)

@@ -153,7 +153,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         raise RuntimeError("call ad.explain outside any tape or transform, and put those inside the function")
     outer, log = thread.log, _ObservedLog()
     outer.flush()
-    earlier = [program.nodes for program in planner.programs.contents() if program is not None][::-1]
+    earlier = [program.nodes for program in planner.programs.contents()][::-1]
     on_xla: list[int] = []  # the total before each run
 
     def observer(nodes: tuple[Node, ...], program: Program | None) -> None:

@@ -194,6 +194,3 @@ def advise(error: BaseException) -> None:
     found = type(error) is TypeError and re.search(r"unexpected keyword argument '(\w+)'", str(error))
     if found and (advice := _by_name(_KEYWORDS).get(found[1])):
         error.args = (f"{found.string[: found.end()]}. {advice}",)
-
-
-boundary.advise = advise  # type: ignore[assignment]

@@ -11,8 +11,7 @@ from autodiff.arrays.dlpack import dlpack, dlpack_device
 from autodiff.arrays.writing import write
 from tape import ops
 from tape.ops.aliasing import like
-from tape.recorder import tensor
-from tape.recorder.tensor import Tensor
+from tape.recorder.tensor import Tensor, implement
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", arrays.__array_api_version__)
 
@@ -106,9 +105,5 @@ _ATTRIBUTES: dict[str, Any] = {
     "__dlpack_device__": dlpack_device,
     "__array_function__": dispatch.array_function,
     "__array_ufunc__": dispatch.array_ufunc,
-    "__array_priority__": 100,  # for libraries that decide by it whose operator runs
-    "__pandas_priority__": 5000,
 }
-for _name, _attribute in _ATTRIBUTES.items():
-    setattr(Tensor, _name, _attribute)
-tensor.advice = dispatch.advice
+implement(**_ATTRIBUTES)

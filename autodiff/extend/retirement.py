@@ -5,14 +5,12 @@ emptied, since a tape or a graph may still run it. So retired bytes age the cach
 """
 
 import gc
-import sys
 import weakref
 
-from tape.cache import Cache
+from tape.cache import SHARED
 from tape.recorder.log import SIGNATURES
 
 RETIRED_BYTES = 16 << 20  # that age the caches by one generation
-_PACKAGES = ("autodiff", "backends", "gradients", "tape")
 _retired: list[int] = []  # a finaliser may interrupt anything, so it only adds to this
 
 
@@ -26,9 +24,6 @@ def retire_with(owner: object, nbytes: int) -> None:
 
 def _age_caches() -> None:
     SIGNATURES.clear()
-    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in _PACKAGES and module]
-    caches = {id(item): item for module in modules for item in list(vars(module).values()) if type(item) is Cache}
-    for cache in caches.values():
-        cache.put(object(), None, sys.maxsize)  # fills the young generation, which the next entry then makes old
-        cache.put(object(), None, 0)
+    for cache in SHARED.values():
+        cache.age()
     gc.collect()  # a signature and what is cached on it refer to each other

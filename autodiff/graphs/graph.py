@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import autodiff
 from autodiff.containers.structure import flatten_any
 from autodiff.graphs import drawing, nesting, reader, storage, writer
 from autodiff.graphs.contents import Contents
@@ -149,13 +150,13 @@ class Graph:
         return hash(self._form)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.to_json(), self._contents.arguments, self._contents.result)
+        nests = [each.unflatten(range(each.num_leaves)) for each in (self._contents.arguments, self._contents.result)]
+        return autodiff.restore_graph, (self.to_json(), *nests)
 
 
 def _unpickled(text: str, arguments: Any, result: Any) -> Graph:
-    """`arguments` and `result` are Structures, or in pickles of the first release JAX's descriptions of the same."""
-    arguments, result = (flatten_any(each.unflatten(range(each.num_leaves)))[1] for each in (arguments, result))
-    return Graph(reader.read(text)._replace(arguments=arguments, result=result))
+    """What pickles of the first release call, with JAX's descriptions of the containers."""
+    return autodiff.restore_graph(text, *[each.unflatten(range(each.num_leaves)) for each in (arguments, result)])
 
 
 def _as_input(leaf: Any, type_: Type) -> Tensor:

@@ -24,6 +24,7 @@ from tape.cache import Cache
 from tape.ir.graph import Graph
 from tape.ir.schema import Schema, Signature
 from tape.ir.types import Type
+from tape.packages import OUR_PACKAGES
 from tape.recorder.listeners import Listener
 from tape.recorder.value import Value
 
@@ -39,7 +40,7 @@ def _packages(names: str) -> Callable[[Any], bool]:
 # Packages whose own variables change no result: they hold caches, or where output goes. The objects and functions
 # that they are given are still searched.
 is_trusted = _packages(
-    "autodiff tape gradients backends jax jaxlib logging warnings _py_warnings "
+    f"{' '.join(OUR_PACKAGES)} jax jaxlib logging warnings _py_warnings "
     "importlib._bootstrap importlib._bootstrap_external"
 )
 

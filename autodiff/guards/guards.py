@@ -6,6 +6,8 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
+
 from autodiff.guards import observer
 from autodiff.guards.search import Scope, Search
 from autodiff.guards.snapshot import MISSING, Binding, Check, Contents, Part, Snapshot, holds
@@ -65,6 +67,10 @@ class Guards:
 
     def reaches(self, item: Any) -> bool:
         return id(item) in self._search.seen
+
+    def arrays(self) -> list[np.ndarray]:
+        """The NumPy arrays in the state. Ask before `close`."""
+        return self._search.arrays
 
     def is_new_state(self, item: Any) -> bool:
         """Whether an object has state that the search has not found so far. It is added."""

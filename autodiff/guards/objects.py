@@ -136,6 +136,7 @@ def _built_in_state(search: Search, item: Any, base: Any, name: str) -> None:
 def _array(search: Search, array: np.ndarray, name: str) -> None:
     """Read-only arrays too: a view made earlier can write to one, and its flag can be set again."""
     search.data.add(None)
+    search.arrays.append(array)
     if array.dtype == object:
         search.parts.append(equal(name, partial(getattr, array, "shape")))
         _sequence(search, array, _Items(partial(np.ndarray.flat.__get__, array)), name)  # type: ignore[attr-defined]

@@ -104,6 +104,7 @@ class Search:
         self.exhausted = False
         self.size = 0
         self.numbers: list[Any] = []
+        self.arrays: list[np.ndarray] = []
         self.logs: dict[Any, Part] = {}
         self.data: set[Any] = set()
         self.running: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}  # with its globals, by the code's id

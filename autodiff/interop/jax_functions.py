@@ -17,7 +17,7 @@ from autodiff.transforms.calls import wraps
 from backends.devices import runtime
 from gradients.flags import spread
 from tape import ops
-from tape.cache import Cache
+from tape.cache import Cache, shared_cache
 from tape.errors import GradientError, TraceError
 from tape.ir.types import PYTHON_SCALARS, Type, as_dtype, complex128, float64, type_of
 from tape.ops.foreign import FROM_JAX, Foreign
@@ -37,7 +37,9 @@ class _Trace(NamedTuple):
     nbytes: int
 
 
-_traces: Cache[_Trace] = Cache(RETIRED_BYTES)  # in bytes. It is shared, so that wrapping again compiles nothing.
+_traces: Cache[_Trace] = shared_cache(
+    "JAX functions", RETIRED_BYTES
+)  # in bytes. It is shared, so that wrapping again compiles nothing.
 
 
 def from_jax(f: Callable[..., Any]) -> Callable[..., Any]:

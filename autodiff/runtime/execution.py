@@ -4,19 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from backends import planner
 from backends.devices import device_name, devices
 from backends.settings import checked_mode, settings, totals
 from backends.xla.compilation import executables
-from tape.ops import arithmetic
-from tape.recorder import flushing
 from tape.recorder.log import thread
 
 __all__ = ["counters", "device", "devices", "execution"]
-
-# The two calls that go upward, from the log and the ops to the backends.
-flushing.executor = planner
-arithmetic.device_name = device_name
 
 
 class Counters(NamedTuple):

@@ -18,12 +18,12 @@ from tape.ir.graph import Builder, Graph
 from tape.ir.schema import signature
 from tape.ir.types import HALVES, Type, float32
 from tape.ops.control import AFTER
+from tape.ops.hoisting import hoisted
 from tape.ops.indexing import GATHER
 from tape.ops.shapes import RESHAPE
 from tape.recorder.replay import call
 from tape.recorder.tensor import Tensor, from_numpy
 from tape.recorder.tracing import graph_of
-from tape.transforms.hoisting import hoisted
 from tape.transforms.mapping import map_flat
 
 MAX_ELEMENTS = 1 << 22  # in one node's products. Beyond that, the seeds are taken a chunk at a time.

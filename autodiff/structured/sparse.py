@@ -18,7 +18,7 @@ from autodiff.transforms.calls import Argnums, FlatCall, wraps
 from autodiff.transforms.jacobians import trace_call
 from backends.passes.simplify import simplified
 from gradients.derivative import has_pure_rules
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import GradientError, TraceError
 from tape.ir import schema
 from tape.ir.graph import Graph
@@ -55,9 +55,9 @@ class _Plan(NamedTuple):
     entries: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from the arguments of the function's graph
 
 
-_linears: Cache[_Linear] = graph_cache()
-_consulted: Cache[list[int]] = graph_cache()
-_plans: Cache[_Plan] = Cache(10_000_000)  # weighed in elements
+_linears: Cache[_Linear] = shared_cache("sparse linearisations")
+_consulted: Cache[list[int]] = shared_cache("values that shape sparsity")
+_plans: Cache[_Plan] = shared_cache("sparse colourings", 10_000_000)  # weighed in elements
 
 
 def _transform(f: Callable[..., Any], name: str, argnums: Argnums, order: int) -> Callable[..., sparse.csr_array]:

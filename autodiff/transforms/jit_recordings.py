@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.containers.structure import Structure, flatten_any
+from autodiff.containers.structure import NONE, Structure, flatten_any
 from autodiff.debug.explain import note_eager_call
 from autodiff.graphs import Graph as SavedGraph
 from autodiff.guards import Guards, declare_caches, declare_constant, is_observed, too_large
@@ -17,6 +17,7 @@ from autodiff.optim import Optimizer
 from autodiff.transforms.jit_arguments import ArgumentCopies
 from gradients.registry import RULES, is_built_in
 from tape import ops
+from tape.cpython import held_flags
 from tape.errors import TraceError
 from tape.ir import schema
 from tape.ir.graph import Graph
@@ -27,7 +28,7 @@ from tape.recorder.record import IDENTITY, as_tensor, position_of, scalar
 from tape.recorder.replay import Compiled, call, fresh, unobserved
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import Traced, trace
-from tape.recorder.value import Value, held_flags
+from tape.recorder.value import Value
 
 _WEAK = {kind: type_of((), PYTHON_SCALARS[kind], weak=True) for kind in (int, float, complex)}
 _value = attrgetter("_value")
@@ -82,7 +83,7 @@ class _Recording:
         self.version = schema.registry_version
         self.guards = Guards({_name(f): f, "a gradient function": tuple(filterfalse(is_built_in, RULES.values()))})
         self.others: list[tuple[int, Any]] = []  # results that are not arrays, by their place among the leaves
-        self.structure: Structure = None
+        self.structure = NONE
         self.refusal: str | None = None
         self.kept: list[Value] = []  # what it computed and may have left in Python state
         self.arguments: ArgumentCopies | None = None
@@ -121,6 +122,7 @@ class _Recording:
             self.error = error
         self.written = [index for index, x in enumerate(given) if x._value.id != before[index]]
         new = [type(leaf).__name__ for _, leaf in self.others if guards.is_new_state(leaf)]
+        self.reached = guards.arrays() if self.written else []
         guards.close()
         if (changed := guards.first_change()) is not None:
             self.refusal = f"changes `{changed}`, which it may also read"
@@ -148,9 +150,7 @@ class _Recording:
 
     def refuse_aliases(self, arrays: Sequence[Any]) -> None:
         """Raise if the function updates memory that it has under two names, one of them for an argument's copy."""
-        _refuse_shared_arguments(arrays, self.written, self.captured)
-        if any(isinstance(arrays[index], np.ndarray) and self.guards.reaches(arrays[index]) for index in self.written):
-            raise _aliased()
+        _refuse_shared_arguments(arrays, self.written, [*self.captured, *self.reached])
         for x in self.rebound:
             if any(share_memory(x, other) for other in arrays if isinstance(other, Tensor)):
                 raise _aliased()
@@ -249,7 +249,7 @@ def _eagerly(bind: Bind, copies: list[Tensor], sources: Sequence[Any]) -> Any:
     return result
 
 
-def _refuse_shared_arguments(arrays: Sequence[Any], written: Sequence[int], others: Sequence[Tensor] = ()) -> None:
+def _refuse_shared_arguments(arrays: Sequence[Any], written: Sequence[int], others: Sequence[Any] = ()) -> None:
     for index in written:
         if any(share_memory(arrays[index], x) for x in (*arrays[:index], *arrays[index + 1 :], *others)):
             raise _aliased()

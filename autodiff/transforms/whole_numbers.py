@@ -87,7 +87,8 @@ class WholeNumber(Tensor):
     def __rpow__(self, other: Any) -> Tensor:
         return self._combined(operator.pow, other, self)
 
-    __iadd__, __isub__, __imul__, __ifloordiv__, __imod__ = __add__, __sub__, __mul__, __floordiv__, __mod__
+    __iadd__, __isub__, __imul__ = __add__, __sub__, __mul__  # type: ignore[assignment]
+    __ifloordiv__, __imod__ = __floordiv__, __mod__  # type: ignore[assignment]
 
 
 _DIVISIONS = (operator.floordiv, operator.mod)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from backends.constants import constant_bytes
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import GRAPH_CAPACITY, Cache, graph_weight
 from tape.errors import Failure
 from tape.ir.graph import Graph
 from tape.ir.types import HOST
@@ -71,7 +71,7 @@ class CustomDevice:
         put: Callable[[Any, str], Any],
     ) -> None:
         self.name, self.backend, self.present, self.put = name, backend, present, put
-        self.presented: Cache[tuple[Any, Sequence[int]]] = graph_cache()
+        self.presented: Cache[tuple[Any, Sequence[int]]] = Cache(GRAPH_CAPACITY)
 
     def copy_on(self, data: Any) -> CustomBuffer | Failure:
         array = np.array(data, order="C")  # the backend may keep it, or write to it

@@ -9,12 +9,12 @@ from backends.numpy.plan import Plan
 from backends.passes.optimise import optimised
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, can_fail, kernel, lowering
 from backends.xla.lowering import lower, with_flag
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir.graph import Graph
 from tape.ir.schema import Signature
 
 # A plan holds folded masks, so it is kept here and not in the kernel, which lives as long as its signature.
-_plans: Cache[Plan] = graph_cache()
+_plans: Cache[Plan] = shared_cache("loop bodies on NumPy")
 
 
 def _plan(graph: Graph) -> Plan:

@@ -21,12 +21,12 @@ from backends.xla.executable import Executable, cacheable_inputs
 from backends.xla.lowering import UntraceableKernel, pinned_settings
 from backends.xla.pipeline import Pipeline, Runner
 from backends.xla.sharded import Partitioned
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import Failure
 from tape.ir.graph import Graph
 from tape.ir.types import HOST
 
-executables: Cache[Runner] = graph_cache()
+executables: Cache[Runner] = shared_cache("XLA executables")
 CODE_BYTES = 400_000  # about what XLA keeps for a small program
 CONSTANT_COPIES = 3  # the graph's, and those in XLA's module and its executable
 DISCOUNT = 8  # an executable is slow to make again, so the caches divide its size by this

@@ -11,19 +11,20 @@ from gradients.forward.transpose import Tangent, op_jvp, raise_any
 from gradients.reverse.active_span import ActiveSpan, active_span
 from gradients.reverse.tape import Function, with_others_fixed
 from tape import ops
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import GradientError
 from tape.ir.graph import Builder, Graph
 from tape.ir.schema import input_node
+from tape.recorder.buffer import NodeBuffer
 from tape.recorder.listeners import Span
 from tape.recorder.listening import Listening
-from tape.recorder.log import Log, thread
+from tape.recorder.log import thread
 from tape.recorder.record import identity
 from tape.recorder.replay import REPLAY, call, fresh
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value
 
-_traced_jvps: Cache[tuple[Graph, list[int]]] = graph_cache()
+_traced_jvps: Cache[tuple[Graph, list[int]]] = shared_cache("JVP graphs")
 
 
 class ForwardMode(Listening):
@@ -64,7 +65,7 @@ class ForwardMode(Listening):
         for key, item in found.items():
             self.keep(values[max(key, ~key)], item, key < 0)
 
-    def before_flush(self, log: Log) -> None:
+    def before_flush(self, log: NodeBuffer) -> None:
         for reference in self.recent:
             if log.is_sole_holder(reference):
                 self.tangents.pop(reference, None)

@@ -5,7 +5,7 @@ from itertools import compress, repeat
 from typing import Any
 
 from gradients.derivative import derivative_of
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir import schema
 from tape.recorder.listeners import Span, picker
 from tape.sweep import NOTHING, PLAIN, Equation, Wanted
@@ -69,7 +69,7 @@ class ActiveSpan:
         self.pick_saved = picker(self.saved)
 
 
-_active_spans: Cache[ActiveSpan] = graph_cache()
+_active_spans: Cache[ActiveSpan] = shared_cache("active spans")
 
 
 def active_span(span: Span, followed: tuple[bool, ...]) -> ActiveSpan:

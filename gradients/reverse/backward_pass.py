@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gradients.reverse.active_span import ActiveSpan
 from tape import ops
-from tape.cache import Cache
+from tape.cache import Cache, shared_cache
 from tape.ir.graph import Builder, CallEmitter, Graph, SymbolicEmitter
 from tape.ir.schema import CALL, Signature, input_node, signature
 from tape.ir.types import Type
@@ -128,8 +128,8 @@ class BackwardPass:
         return list(map(arithmetic.total, backpropagate(active, seeds, names, arithmetic)))
 
 
-_fill_graphs: Cache[Graph] = Cache(1000)
-_add_signatures: Cache[Signature] = Cache(1000)
+_fill_graphs: Cache[Graph] = shared_cache("fill graphs", 1000)
+_add_signatures: Cache[Signature] = shared_cache("cotangent sums", 1000)
 
 
 class _Arithmetic:

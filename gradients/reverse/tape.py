@@ -11,7 +11,7 @@ from gradients.flags import spread
 from gradients.reverse.active_span import active_span
 from gradients.reverse.backward_pass import BackwardPass, GradientRequest, Segment, Target
 from tape import ops
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import GradientError
 from tape.ir.types import Type
 from tape.recorder.listeners import Span
@@ -24,7 +24,7 @@ from tape.recorder.value import EPOCH_SIZE, Value
 
 Function = Callable[..., Sequence[Tensor]]
 
-_backward_passes: Cache[BackwardPass] = graph_cache()
+_backward_passes: Cache[BackwardPass] = shared_cache("backward passes")
 _NONES = repeat(None)
 _type = attrgetter("_value.type")
 

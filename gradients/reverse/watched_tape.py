@@ -20,6 +20,7 @@ from tape.recorder.record import IDENTITY
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value
 from tape.sweep import useful
+from tape.variable import Variable
 
 
 class WatchingTape(Tape):
@@ -73,7 +74,7 @@ class WatchingTape(Tape):
                 self.restarts[name] = identity
         else:
             self.sources[identity] = name
-            self.watched[id_] = x.name if x._is_state else None
+            self.watched[id_] = x.name if isinstance(x, Variable) else None
             if value.owner is not None:
                 self.variables.append(x)
 

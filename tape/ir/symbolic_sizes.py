@@ -14,11 +14,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tape.errors import OUR_FOLDERS, TraceError, user_line
+from tape import hooks
+from tape.errors import TraceError, user_line
+from tape.packages import OUR_FOLDERS
 
 MAX_TERMS, MAX_TEXT = 64, 1000  # of a formula
 LARGE = 1 << 40
@@ -141,7 +143,7 @@ def _operator(exact: Callable[[Any, Any], Any] | None, plain: Callable[[Any, Any
 
     def method(self: Size, other: Any) -> Any:
         if exact is None or not isinstance(other, Size | int | np.integer):
-            return plain(other, Size.as_tensor(self)) if flip else plain(Size.as_tensor(self), other)
+            return plain(other, hooks.convert(self)) if flip else plain(hooks.convert(self), other)
         other = other if type(other) is Size else int(other)
         return exact(other, self) if flip else exact(self, other)
 
@@ -155,7 +157,7 @@ def _both(exact: Callable[[Any, Any], Any] | None, plain: Callable[[Any, Any], A
 def _comparison(margin: Callable[[Any, Any], Any], plain: Callable[[Any, Any], Any]) -> Any:
     def method(self: Size, other: Any) -> Any:
         if not isinstance(other, Size | int | np.integer):
-            return plain(Size.as_tensor(self), other)
+            return plain(hooks.convert(self), other)
         return _is_not_negative(margin(self, other), _called_by_user())
 
     return method
@@ -165,8 +167,6 @@ class Size:
     """A size that is not known yet. Arithmetic with integers gives sizes, and with floats, tensors."""
 
     __slots__ = ("_hash", "symbols", "terms", "text")
-
-    as_tensor: ClassVar[Callable[[Size], Any]]  # set by `tape.ops.creation`
 
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), str(term[0]))))
@@ -192,7 +192,7 @@ class Size:
         return _multiply(self, -1)
 
     def __pow__(self, power: Any) -> Any:
-        return math.prod([self] * power) if type(power) is int and 0 <= power <= 8 else Size.as_tensor(self) ** power
+        return math.prod([self] * power) if type(power) is int and 0 <= power <= 8 else hooks.convert(self) ** power
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -202,7 +202,7 @@ class Size:
             exact = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}.get(ufunc.__name__)
             if exact is not None:
                 return exact(*[x if type(x) is Size else int(x) for x in inputs])
-        return getattr(ufunc, method)(*[Size.as_tensor(x) if type(x) is Size else x for x in inputs], **options)
+        return getattr(ufunc, method)(*[hooks.convert(x) if type(x) is Size else x for x in inputs], **options)
 
     def _equals(self, other: Any, by_user: bool) -> bool:
         if not isinstance(other, Size | int | np.integer):

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tape import hooks
 from tape.errors import user_line
 from tape.ir.attrs import (
     MAX_ORDER,
@@ -232,10 +233,5 @@ def promoted(compute: DtypeRule, *operands: Any) -> list[Tensor]:
 
 def move(x: Tensor, device: str) -> Tensor:
     """`x` itself if it is on this device, and otherwise a copy there."""
-    device = device_name(device)
+    device = hooks.device_name(device)
     return x if x.device == device else apply(TO_DEVICE, x, device=device)
-
-
-def device_name(device: Any) -> str:
-    """The canonical name of a device that exists. `autodiff` replaces this with the backends' own."""
-    return device

@@ -57,13 +57,11 @@ SIZE = Schema(
 )
 
 
-def _operand(source: Any) -> Tensor:
+def as_operand(source: Any) -> Tensor:
+    """A Tensor for an op's operand that is neither one nor a Python number."""
     if type(source) is not np.ndarray:
         refuse_own_meaning(source)
     return _convert(source)
-
-
-record.convert = Size.as_tensor = _operand
 
 
 def placed(x: Tensor, device: str | None) -> Tensor:

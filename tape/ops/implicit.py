@@ -13,11 +13,11 @@ from tape.ir.schema import Draw, Schema
 from tape.ir.types import Type, type_of
 from tape.ir.validation import NonNegative, need, need_alike
 from tape.ops.arithmetic import stop_gradient
+from tape.ops.hoisting import hoisted
 from tape.recorder.record import apply
 from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of, trace
-from tape.transforms.hoisting import hoisted
 
 
 class NotConverged(RuntimeError):

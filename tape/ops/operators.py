@@ -11,11 +11,10 @@ from tape.errors import hide_our_frames
 from tape.ir.schema import Schema
 from tape.ir.types import can_cast_in_place
 from tape.ops import aliasing, arithmetic, views
-from tape.ops.creation import asarray
 from tape.ops.other_types import deferring
 from tape.ops.products import MATMUL
 from tape.recorder.record import apply, binary, identity
-from tape.recorder.tensor import Tensor
+from tape.recorder.tensor import Tensor, implement
 
 Operator = Callable[[Any, Any], Tensor]
 
@@ -94,9 +93,7 @@ _METHODS: dict[str, Any] = {
     "__setitem__": _set_item,
     "__copy__": _copy,
     "__deepcopy__": _copy,
-    "__reduce__": lambda self: (partial(asarray, device=self.device), (self.numpy(),)),
     "T": property(views.permute_dims),
     "mT": property(views.matrix_transpose),
 }
-for _name, _method in _METHODS.items():
-    setattr(Tensor, _name, _method)
+implement(**_METHODS)

@@ -9,19 +9,17 @@ from __future__ import annotations
 
 from functools import partial
 from itertools import compress
-from typing import TYPE_CHECKING
 from weakref import ref
 
+from tape.cpython import held_flags
 from tape.ir.types import Type
-from tape.recorder.value import Value, held_flags
-
-if TYPE_CHECKING:
-    from tape.recorder.log import Log
+from tape.recorder.buffer import NodeBuffer
+from tape.recorder.value import Value
 
 permuted: dict[int, ref[Value]] = {}  # by id, among the Values whose nodes are gone
 
 
-def may_be_permuted(value: Value, log: Log) -> bool:
+def may_be_permuted(value: Value, log: NodeBuffer) -> bool:
     if value.type.ndim - value.type.shape.count(1) < 2 or value.epoch is not log.epoch:
         return id(value) in permuted
     if not _has_sources(log):
@@ -46,11 +44,11 @@ def may_be_permuted(value: Value, log: Log) -> bool:
     return known[value.position]
 
 
-def _has_sources(log: Log) -> bool:
+def _has_sources(log: NodeBuffer) -> bool:
     return bool(log.layouts) or len(log.entered) > 64 or not permuted.keys().isdisjoint(map(id, log.entered))
 
 
-def mark(value: Value, log: Log, is_permuted: bool = True) -> None:
+def mark(value: Value, log: NodeBuffer, is_permuted: bool = True) -> None:
     """Set the layout of a Value that has just been recorded."""
     if value.type.ndim - value.type.shape.count(1) < 2:
         return
@@ -61,7 +59,7 @@ def mark(value: Value, log: Log, is_permuted: bool = True) -> None:
         _remember(value)
 
 
-def inherit(value: Value, source: Value, log: Log) -> None:
+def inherit(value: Value, source: Value, log: NodeBuffer) -> None:
     """Give a Value that has just been recorded the layout of another."""
     if log.layouts or permuted:
         mark(value, log, may_be_permuted(source, log))
@@ -71,7 +69,7 @@ def _remember(value: Value) -> None:
     permuted[id(value)] = ref(value, partial(permuted.pop, id(value)))
 
 
-def carry_over(log: Log) -> None:
+def carry_over(log: NodeBuffer) -> None:
     """Keep the answers for the Values that will outlive the log's nodes."""
     if _has_sources(log):
         for value in compress(log.values, held_flags(log.values)):

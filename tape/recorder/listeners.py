@@ -6,16 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tape.cache import Cache, SeenCounter, graph_cache, graph_weight
+from tape.cache import Cache, SeenCounter, graph_weight, shared_cache
 from tape.ir.graph import Node
 from tape.ir.schema import INPUT, NUMBER, SCALAR
-
-if TYPE_CHECKING:
-    from tape.recorder.log import Log
-    from tape.recorder.tensor import Tensor
-    from tape.recorder.value import Value
+from tape.recorder.buffer import NodeBuffer
+from tape.recorder.value import Handle, Value
 
 _light = attrgetter("light")
 _signature = itemgetter(0)
@@ -51,8 +48,8 @@ class Span:
         return iter(self.nodes)
 
 
-_spans: Cache[Span] = graph_cache()
-_seen = SeenCounter()
+_spans: Cache[Span] = shared_cache("spans")
+_seen = SeenCounter("spans seen")
 
 
 def span_of(start: int, nodes: tuple[Node, ...]) -> Span:
@@ -84,7 +81,7 @@ class Listener:
         """Whether it follows this value because it was told to, and not through an op."""
         return False
 
-    def rebinding(self, handle: Tensor) -> None:
+    def rebinding(self, handle: Handle) -> None:
         """Told before a handle is given a new Value."""
 
     def may_follow(self, value: Value) -> bool:
@@ -94,12 +91,12 @@ class Listener:
     def step_begins(self) -> Any:
         """Told before an optimiser's step. The answer is handed to `step_ends`."""
 
-    def step_ends(self, begun: Any, variables: Sequence[Tensor]) -> None:
+    def step_ends(self, begun: Any, variables: Sequence[Handle]) -> None:
         """Told once an optimiser has given these Variables new Values."""
 
     def excuses(self, value: Value) -> bool:
         """Whether this, the innermost listener, will supply the gradient that reading a followed value would lose."""
         return False
 
-    def before_flush(self, log: Log) -> None:
+    def before_flush(self, log: NodeBuffer) -> None:
         """A last chance to let go of Values, so that they are not computed."""

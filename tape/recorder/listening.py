@@ -32,7 +32,7 @@ class Exit:
 
 
 class Listening(Listener):
-    """A listener that hears this thread's ops during a `with` block."""
+    """A listener that sees this thread's ops during a `with` block."""
 
     log: Log
     guard: Any = None

@@ -8,8 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from sys import getrefcount
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,60 +17,29 @@ from tape.errors import Failure, user_frame
 from tape.ir.graph import Node
 from tape.ir.schema import Signature, input_node
 from tape.ir.types import HOST, OPAQUE, PYTHON_SCALARS
-from tape.recorder import flushing, layout, threads
-from tape.recorder.listeners import Listener, Span, span_of
-from tape.recorder.value import EPOCH_SIZE, Value, entry_node, new_epoch
+from tape.recorder import layout, threads
+from tape.recorder.interceptors import Inspector, Interceptor, Substituter
+from tape.recorder.listeners import Listener, span_of
+from tape.recorder.pending import PendingOps
+from tape.recorder.value import EPOCH_SIZE, Handle, Value, entry_node, new_epoch
 
-if TYPE_CHECKING:
-    from tape.recorder.tensor import Tensor
-
-NODE_BUDGET = 16_384
-BYTE_BUDGET = 64 << 20  # of inputs that only the log keeps alive
-SHARING_NODES, LONG_NODES = 128, 512
-POLLS = 700
-
-# (signature, inputs, a function that records them as usual) to the result.
-Interceptor = Callable[[Signature, Sequence["Tensor"], Callable[..., Any]], Any]
+NODE_BUDGET = 16_384  # a longer log is flushed
+BYTE_BUDGET = 64 << 20  # and so is one that alone keeps this many bytes of inputs alive
+SHARING_NODES = 128  # past this length, uses of one Python number share an input
+LONG_NODES = 512  # past this length, Python's garbage collector is slowed down
+POLLS = 700  # how often a read asks whether a device is done, before it sleeps
 
 SIGNATURES: dict[tuple, Any] = {}  # the recorder's table, from a call's types and attrs to its signature
 
 _new = object.__new__
 
 
-class Log:
-    """The ops that one thread has recorded and not yet run.
-
-    Nodes name their operands by position and hold no Values. So the nodes are already the key under
-    which the work is cached, and a Value's reference count tells whether anyone else still holds it.
-    """
+class Log(PendingOps):
+    """The ops that one thread has recorded and not yet run. It shows them to listeners, and decides when to flush."""
 
     __slots__ = (
-        "__weakref__",
-        "budget",
-        "closures",
-        "entered",
-        "entered_bytes",
-        "epoch",
-        "interceptors",
-        "layouts",
-        "limit",
-        "listeners",
-        "lock",
-        "long",
-        "max_span",
-        "nodes",
-        "numbers",
-        "partly_computed",
-        "phase",
-        "reads",
-        "signatures",
-        "span",
-        "synced_to",
-        "thread",
-        "unplanned",
-        "unplanned_bytes",
-        "values",
-        "written",
+        "budget", "closures", "entered_bytes", "interceptors", "limit", "lock", "long", "max_span", "numbers", "phase",
+        "reads", "signatures", "synced_to", "thread", "written",
     )  # fmt: skip
     tracing = False
     parent: Any = None  # for a trace, the log in which it began
@@ -79,31 +47,23 @@ class Log:
 
     def __init__(self) -> None:
         self.closures: list[weakref.ref[Any]] = []  # the opaque inputs
-        self.listeners: tuple[Listener, ...] = ()
-        self.max_span = math.inf  # the least of the listeners'
+        self.listeners = ()
+        self.max_span = math.inf  # the least of the listeners' limits on a span's length
         self.phase: Any = None  # where the user's code was at the last budget flush
         self.interceptors: tuple[Interceptor, ...] = ()
-        self.signatures = SIGNATURES  # empty while there are interceptors, so that every op takes the slow road
+        self.signatures = SIGNATURES  # empty while there are interceptors, so that the fast paths all miss
         self.thread = threading.current_thread()
         self.lock = threading.RLock()
-        self.long, self.reads = False, 0
+        self.long = False  # it is past LONG_NODES
+        self.reads = 0  # how many times Python has read a value
         self.written: dict[int, weakref.ref[Any]] = {}  # the storages whose stale views a listener has yet to see
-        self.start_afresh()
+        self.clear()
 
-    def start_afresh(self) -> None:
-        epoch = new_epoch()
-        # These two grow by `+=` and not by `append`, a call after which Ctrl-C could strike between them.
-        self.values: list[Value] = []
-        self.nodes: list[Node] = []
-        self.epoch = epoch
-        self.entered: dict[Value, int] = {}  # the positions of the Values from other epochs
-        self.numbers: dict[int, tuple[int, Node, Any]] = {}
-        self.unplanned: list[Any] = []  # the results of the first nodes, which were run for a read
+    def clear(self) -> None:
+        PendingOps.clear(self)
+        self.numbers: dict[int, tuple[int, Node, Any]] = {}  # the shared Python numbers, by id
         self.synced_to = 0  # the listeners have seen the nodes before this position
-        self.span: Span | None = None  # the longest run of them that has come before
-        self.entered_bytes = self.unplanned_bytes = 0
-        self.partly_computed = False
-        self.layouts: dict[int, bool] = {}  # by position, for `tape.recorder.layout`
+        self.entered_bytes = 0
         self.budget: float = NODE_BUDGET
         self.limit = min(NODE_BUDGET, self.max_span, LONG_NODES)  # past this position, `at_limit` is called
         if self.long:
@@ -112,10 +72,7 @@ class Log:
 
     # Recording
 
-    def position(self, value: Value) -> int | None:
-        return value.position if value.epoch is self.epoch else self.entered.get(value)
-
-    def enter(self, value: Value, handle: Tensor | None = None) -> int:
+    def enter(self, value: Value, handle: Handle = None) -> int:
         """The position of a Value from another epoch, which becomes an input if it is not one yet."""
         position = self.entered.get(value)
         if position is not None:
@@ -133,13 +90,6 @@ class Log:
             self._weigh_inputs()
         return self.add_input(value, type_.input or input_node(type_))
 
-    def add_input(self, value: Value, node: Node) -> int:
-        position = len(self.nodes)
-        self.values += (value,)
-        self.nodes += (node,)
-        self.entered[value] = position
-        return position
-
     def enter_number(self, number: Any, how: tuple[Node, Callable[[Any], Any]]) -> int:
         """Make a Python number an input, given its node and its converter.
 
@@ -154,21 +104,12 @@ class Log:
             found = self.numbers[id(number)] = self.add_number(fit(number), node), node, number
         return found[0]
 
-    def add_number(self, number: Any, node: Node) -> int:
-        value = _new(Value)
-        value.type, value.data, value.owner = node[0].type, number, None
-        value.epoch = self.epoch
-        value.position = position = len(self.nodes)
-        self.values += (value,)
-        self.nodes += (node,)
-        return position
-
-    def rebinding(self, handle: Tensor) -> None:
+    def rebinding(self, handle: Handle) -> None:
         """Told before a handle is given a new Value."""
         for listener in self.listeners:
             listener.rebinding(handle)
 
-    def replacing(self, variable: Tensor) -> None:
+    def replacing(self, variable: Handle) -> None:
         """Told before a Variable is given new contents that its views do not see."""
 
     def refresh_views(self, listener: Listener) -> None:
@@ -178,45 +119,23 @@ class Log:
                 storage.refresh()
                 del self.written[key]
 
-    def release(self, value: Value) -> Value:
-        """Give a Value's place and data to a new one, so that `adopt` can make it stand for another op's result."""
-        twin = Value(value.type, value.data)
-        if (position := self.position(value)) is not None:
-            self.values[position] = twin
-            if self.entered.pop(value, None) is None:
-                twin.epoch, twin.position = self.epoch, position
-            else:
-                self.entered[twin] = position
-        return twin
-
-    def adopt(self, value: Value, node: Node) -> None:
-        """Record a node whose result is an existing Value, which must come out equal to what it was."""
-        value.data, value.epoch, value.position = self, self.epoch, len(self.nodes)
-        self.values += (value,)
-        self.nodes += (node,)
-
-    def is_sole_holder(self, reference: weakref.ref[Any]) -> bool:
-        """Whether a Value is in this log, and nothing else holds it."""
-        if reference() is None or self.position(reference()) is None:  # type: ignore[arg-type]
-            return False
-        return getrefcount(reference()) == 2 + (reference() in self.entered)
-
     def intercept(self, interceptors: tuple[Interceptor, ...]) -> None:
         self.interceptors = interceptors
         self.signatures = {} if interceptors else SIGNATURES
 
-    def created(self, variable: Tensor) -> None:
+    def created(self, variable: Handle) -> None:
         """Told of each new Variable."""
 
     def is_inspected(self) -> bool:
         """Whether an interceptor looks at values, and so needs loops and maps to run as plain Python."""
-        return not self.tracing and any(hasattr(interceptor, "result") for interceptor in self.interceptors)
+        return not self.tracing and any(isinstance(each, Inspector) for each in self.interceptors)
 
-    def report(self, results: Sequence[Tensor]) -> None:
-        """Show the interceptors that have a `result` method what is about to reach the user."""
+    def report(self, results: Sequence[Handle]) -> None:
+        """Show the inspectors what is about to reach the user."""
         for interceptor in self.interceptors:
-            for x in results if hasattr(interceptor, "result") else ():
-                interceptor.result(x)  # type: ignore[attr-defined]
+            if isinstance(interceptor, Inspector):
+                for x in results:
+                    interceptor.result(x)
 
     # Listeners
 
@@ -270,6 +189,7 @@ class Log:
             self._set_limit()
 
     def follows(self, value: Value) -> bool:
+        """Whether a tape is differentiating something that this Value depends on."""
         if not self.listeners:
             return False
         self.sync()
@@ -277,11 +197,11 @@ class Log:
 
     # Flushes
 
-    def read(self, handle: Tensor) -> Any:
+    def read(self, handle: Handle) -> Any:
         """The data of a tensor, computed now if need be."""
         if self.interceptors:
             for interceptor in self.interceptors:
-                handle = getattr(interceptor, "reading", lambda x: x)(handle)
+                handle = interceptor.reading(handle) if isinstance(interceptor, Substituter) else handle
         value = handle._value
         self.reads += 1
         if isinstance(value.data, Log):
@@ -298,18 +218,19 @@ class Log:
         return data
 
     def compute(self, value: Value) -> None:
+        """Give a pending Value of this log its data, on whichever thread asks."""
         if thread.log is not self and not (self.thread is threading.current_thread() and thread.log.tracing):
             with self.lock:
                 if value.data is self:
-                    flushing.run_snapshot(self)
-        elif not flushing.run_unplanned(self):
+                    self.run_snapshot()
+        elif not self.run_unplanned():
             self.flush()
         elif not self.listeners:
             self._keep_layouts()
-            self.start_afresh()
+            self.clear()
 
     def flush(self) -> None:
-        """Compute every pending Value that something still holds, and start afresh."""
+        """Compute every pending Value that something still holds, and begin again with no nodes."""
         if self.listeners:
             self.sync()
             for listener in self.listeners[::-1]:
@@ -320,15 +241,15 @@ class Log:
         if self.nodes:
             with self.lock:
                 self._keep_layouts()
-                flushing.run(self)
-                self.start_afresh()
+                self.run()
+                self.clear()
 
     def _keep_layouts(self) -> None:
         if self.layouts or layout.permuted:
             layout.carry_over(self)
 
     def at_limit(self, latest: Signature) -> None:
-        """Over budget, flush once the user's loop is at the same point as last time, so that the pieces repeat."""
+        """Over budget, flush once the user's loop is at the same point as last time, so that programs repeat."""
         if len(self.nodes) > LONG_NODES and not self.long:
             self.long = True
             collector.defer()
@@ -421,7 +342,7 @@ def recording_in(log: Log, listeners: tuple[Listener, ...]) -> Iterator[None]:
 def _unlock_logs() -> None:
     """A thread that held a lock does not exist in a forked child."""
     for log in threads.logs():
-        log.lock = threading.RLock()
+        log.lock = threading.RLock()  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):

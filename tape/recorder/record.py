@@ -9,25 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from tape import hooks
 from tape.errors import hide_our_frames
 from tape.ir.graph import Node
 from tape.ir.schema import NUMBER, Schema, Signature, signature
 from tape.ir.types import PYTHON_SCALARS, Type, type_of
-from tape.recorder.log import SIGNATURES, Interceptor, Log, thread
-from tape.recorder.tensor import Tensor, from_numpy
+from tape.recorder.interceptors import Interceptor
+from tape.recorder.log import SIGNATURES, Log, thread
+from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value
 
 MAX_SIGNATURES = 20_000
 
 _new = object.__new__
 
-# Turns what is neither a Tensor nor a Python number into a Tensor. `tape.ops.creation` widens it to
-# nested lists that hold Tensors, which takes ops to build.
-convert: Callable[[Any], Tensor] = from_numpy
-
 
 def as_tensor(x: Any) -> Tensor:
-    return x if isinstance(x, Tensor) else convert(x)
+    return x if isinstance(x, Tensor) else hooks.convert(x)
 
 
 def append(log: Log, node: Node) -> Tensor:
@@ -185,7 +183,7 @@ def binary(
                     i = a.position if a.epoch is log.epoch else log.enter(a, x)
                     return append(log, (found[0], i, log.enter_number(y, found[2])))
                 elif type(y) is np.ndarray:
-                    return function(convert(y), x) if reflected else function(x, convert(y))
+                    return function(hooks.convert(y), x) if reflected else function(x, hooks.convert(y))
             elif isinstance(y, Tensor):
                 b = y._value
                 found = log.signatures.get((op, type(x), b.type))

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, Final, Protocol
 
+from tape import hooks
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import CALL, ITEM, Signature, signature
 from tape.ir.types import Type
-from tape.recorder import flushing, threads
-from tape.recorder.flushing import Flush
+from tape.recorder import threads
 from tape.recorder.listeners import span_of
 from tape.recorder.log import Log, thread
+from tape.recorder.pending import Flush
 from tape.recorder.record import append_several, identity, record
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value, entry_node
@@ -94,7 +95,7 @@ class Compiled:
             flush = self.flushes.get(tuple(map(type, data))) or self._flush(arguments)
             self.flushes[tuple(map(type, data))] = flush
         results = []
-        for value in map(Value, self.call.type, flushing.executor.execute(flush, data, [])[1]):
+        for value in map(Value, self.call.type, hooks.executor.execute(flush, data, [])[1]):
             results.append(tensor := _new(Tensor))
             tensor._value, tensor._origin, tensor._storage = value, 0, None
         return results

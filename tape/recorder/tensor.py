@@ -1,25 +1,19 @@
-"""Tensors: mutable handles on immutable Values, and the ways to read them.
-
-Operators are attached in `tape.ops.operators`, and array methods in `autodiff.dispatch.methods`.
-"""
+"""Tensors: mutable handles on immutable Values, and the ways to read them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from tape import hooks
 from tape.errors import GradientError
 from tape.ir.types import HOST, Shape, Type, as_dtype, type_of
 from tape.recorder import layout
+from tape.recorder.interface import ArrayInterface
 from tape.recorder.log import Log, thread
 from tape.recorder.value import Value
-
-
-def advice() -> str:
-    """Names the foreign function that is converting a tensor, and ours. `autodiff` replaces this."""
-    return ""
 
 
 class _Writes:
@@ -29,10 +23,11 @@ class _Writes:
 writes = _Writes()
 
 
-class Tensor:
+class Tensor(ArrayInterface):
     """An array that records what is done with it. Make one with `ad.asarray`.
 
     It is a handle on an immutable Value, and a write gives it a new one. No two handles that users hold share a Value.
+    `ArrayInterface` lists its operators and array methods.
     """
 
     __slots__ = ("__weakref__", "_base", "_link", "_origin", "_storage", "_value")
@@ -97,6 +92,10 @@ class Tensor:
         self._origin = self._identity()
         self._value = result._value
 
+    def _replace(self, result: Tensor) -> None:
+        """As `_rebind`, for new contents that the views taken so far do not see. Only a Variable can have those."""
+        raise NotImplementedError
+
     # Reads that are fine under a tape
 
     def _array(self) -> np.ndarray:
@@ -145,8 +144,8 @@ class Tensor:
         if value.type.inexact and log.follows(value) and not (log.listeners and log.listeners[-1].excuses(value)):
             raise GradientError(
                 f"{call} would lose the gradient of a {self.type} tensor that a tape is following. "
-                f"{advice()}Use the `ad` function in place of math's or NumPy's (ad.exp, ad.stack, x = x + t), "
-                f"or call {instead} to read the value on purpose."
+                f"{hooks.conversion_advice()}Use the `ad` function in place of math's or NumPy's (ad.exp, ad.stack, "
+                f"x = x + t), or call {instead} to read the value on purpose."
             )
         return self._array()
 
@@ -176,21 +175,13 @@ class Tensor:
 
     __hash__ = object.__hash__
 
-    if TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, key: Any) -> Tensor: ...
-        def __setitem__(self, key: Any, value: Any) -> None: ...
-        def __add__(self, other: Any) -> Tensor: ...
-        def __neg__(self) -> Tensor: ...
-        def __eq__(self, other: Any) -> Tensor: ...  # type: ignore[override]
-        def __ne__(self, other: Any) -> Tensor: ...  # type: ignore[override]
-
-        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
-        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __add__
-        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __lshift__ = __rshift__ = __add__
-        __lt__ = __le__ = __gt__ = __ge__ = __add__
-        __pos__ = __abs__ = __invert__ = __neg__
+def implement(**members: Any) -> None:
+    """Give Tensor the code for methods and properties that `ArrayInterface` declares."""
+    for name, member in members.items():
+        if name not in vars(ArrayInterface) and name not in ArrayInterface.__annotations__:
+            raise TypeError(f"declare Tensor.{name} in ArrayInterface first")
+        setattr(Tensor, name, member)
 
 
 def on_host(tensor: Tensor) -> np.ndarray | None:

@@ -1,11 +1,11 @@
-"""Values that cross threads. A tape hears only its own thread, so it must notice work done for it on another."""
+"""Values that cross threads. A tape sees only its own thread, so it must notice work done for it on another."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakKeyDictionary, ref
 
 from tape.errors import GradientError
@@ -14,32 +14,37 @@ from tape.ir.schema import CALL, INPUT, ITEM, SCALAR
 from tape.recorder.listeners import Listener
 from tape.recorder.value import Value
 
-if TYPE_CHECKING:
-    from tape.recorder.log import Log
+
+class ThreadLog(Protocol):
+    """What this module asks of a thread's log."""
+
+    epoch: int
+    listeners: tuple[Listener, ...]
+
 
 # For each Value computed while another thread had a listener: stand-ins for the inputs of its flush that such a
 # listener may follow, and a bit for each that says whether the Value depends on it.
 ancestors: WeakKeyDictionary[Value, tuple[list[Value], int]] = WeakKeyDictionary()
 several = False  # whether more than one thread has a log
-_logs: set[ref[Log]] = set()
+_logs: set[ref[ThreadLog]] = set()
 
 
-def register(log: Log) -> None:
+def register(log: ThreadLog) -> None:
     global several
     several = bool(_logs)
     _logs.add(ref(log, _logs.discard))
 
 
-def logs() -> list[Log]:
+def logs() -> list[ThreadLog]:
     return [log for reference in list(_logs) if (log := reference()) is not None]
 
 
-def has_listener_elsewhere(log: Log) -> bool:
+def has_listener_elsewhere(log: ThreadLog) -> bool:
     """Whether another thread has a listener, which cannot see this log."""
     return any(other.listeners for other in logs() if other is not log)
 
 
-def note_ancestors(log: Log, values: Sequence[Value], nodes: Sequence[Node], held: bytes) -> None:
+def note_ancestors(log: ThreadLog, values: Sequence[Value], nodes: Sequence[Node], held: bytes) -> None:
     others = [other for other in logs() if other is not log and other.listeners]
     candidates: list[Value] = []
     bits: dict[int, int] = {}  # by id

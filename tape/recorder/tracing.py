@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import TraceError, user_line
 from tape.ir.attrs import FALSE, Attr
 from tape.ir.graph import Graph, Node, ancestors, extract, needed
@@ -51,7 +51,7 @@ REUSED = ("ad.jit", "ad.trace")
 
 KEPT = 1 << 16  # bytes. A result up to this size is kept for later reads, which then need not go back further.
 
-_graphs: Cache[tuple[Graph, list[int]]] = graph_cache()
+_graphs: Cache[tuple[Graph, list[int]]] = shared_cache("traced graphs")
 
 
 class Traced(NamedTuple):
@@ -256,7 +256,7 @@ def trace(
         for restore in log.undo:
             restore()
         log.captured, log.assigned, log.known, log.undo = {}, {}, {}, []
-        log.start_afresh()
+        log.clear()
 
 
 def _restore(handle: Tensor, value: Value, storage: Any) -> None:

@@ -1,13 +1,13 @@
 """Values: immutable arrays, known by where they were recorded."""
 
 import itertools
-from collections.abc import Iterable
-from sys import getrefcount
 from typing import Any
 
 from tape.ir.graph import Node
 from tape.ir.schema import input_node, scalar_node
 from tape.ir.types import PYTHON_SCALARS, Type
+
+Handle = Any  # a Tensor, to the modules below that class, which only pass one along
 
 EPOCH_SIZE = 1 << 32
 new_epoch = itertools.count(EPOCH_SIZE, EPOCH_SIZE).__next__
@@ -43,11 +43,3 @@ class Value:
 def entry_node(value: Value) -> Node:
     """The node that stands for a computed Value."""
     return scalar_node(value.type) if type(value.data) in PYTHON_SCALARS else input_node(value.type)
-
-
-def held_flags(values: Iterable[Value]) -> bytes:
-    """For each Value in a list, whether anything besides the list holds it."""
-    return bytes(map(_exceeds_list, map(getrefcount, values)))
-
-
-_exceeds_list = next(map(getrefcount, [object()])).__lt__

@@ -1,1 +1,1 @@
-"""Graph transforms that need no gradient rules: batching and loop-invariant hoisting."""
+"""Graph transforms that need no gradient rules: batching, and `vmap` on flat lists."""

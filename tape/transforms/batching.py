@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tape.cache import Cache, graph_cache, graph_weight
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import TraceError
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import ITEM, Signature
@@ -17,7 +17,7 @@ from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of
 
-_batched: Cache[tuple[Graph, tuple[bool, ...]]] = graph_cache()
+_batched: Cache[tuple[Graph, tuple[bool, ...]]] = shared_cache("batched graphs")
 
 
 class _Batcher:

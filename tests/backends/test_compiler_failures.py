@@ -11,13 +11,14 @@ import pytest
 import autodiff as ad
 from backends import devices
 from backends.xla import compilation, options
+from tape.cache import GRAPH_CAPACITY, Cache
 from tests.probes import counting, python
 
 
 @pytest.fixture(autouse=True)
 def nothing_compiled(monkeypatch):
-    monkeypatch.setattr(compilation, "executables", compilation.graph_cache())
-    monkeypatch.setattr("backends.planner.programs", compilation.graph_cache())
+    monkeypatch.setattr(compilation, "executables", Cache(GRAPH_CAPACITY))
+    monkeypatch.setattr("backends.planner.programs", Cache(GRAPH_CAPACITY))
     with ad.execution("auto"), warnings.catch_warnings():
         warnings.simplefilter("error")
         yield

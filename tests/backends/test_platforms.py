@@ -10,6 +10,7 @@ import scipy.special
 import autodiff as ad
 from backends import registry
 from backends.xla import compilation, executable
+from tape.cache import GRAPH_CAPACITY, Cache
 from tests import op_programs
 
 RNG = np.random.default_rng(0)
@@ -24,8 +25,8 @@ def module(function, platforms, *inputs):
 def as_tpu(monkeypatch):
     """Programs are compiled for the CPU, with the kernels of a TPU."""
     monkeypatch.setattr(executable, "lowering_for", lambda platform: registry.lowering_for("tpu"))
-    monkeypatch.setattr(compilation, "executables", compilation.graph_cache())
-    monkeypatch.setattr("backends.planner.programs", compilation.graph_cache())
+    monkeypatch.setattr(compilation, "executables", Cache(GRAPH_CAPACITY))
+    monkeypatch.setattr("backends.planner.programs", Cache(GRAPH_CAPACITY))
 
 
 # A function, its inputs, and what only its formulation for a CPU holds.

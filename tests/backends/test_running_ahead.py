@@ -270,7 +270,7 @@ def interrupted(function, point):
     points = itertools.count()
 
     def hook(frame, event, argument):
-        if "/backends/" in frame.f_code.co_filename or frame.f_code.co_filename.endswith("flushing.py"):
+        if "/backends/" in frame.f_code.co_filename or frame.f_code.co_filename.endswith("pending.py"):
             if event != "c_call" and next(points) == point:
                 raise KeyboardInterrupt
 

@@ -14,6 +14,7 @@ from jax.experimental import topologies
 import autodiff as ad
 from backends import devices, registry
 from backends.xla import compilation, executable, options
+from tape.cache import GRAPH_CAPACITY, Cache
 
 GPU = "gpu:0"
 H100 = """
@@ -82,6 +83,6 @@ def gpu(monkeypatch):
         return real if target is None else with_gpu_kernels(graph, device, *rest)
 
     monkeypatch.setattr(compilation, "Executable", compiled)
-    monkeypatch.setattr(compilation, "executables", compilation.graph_cache())
-    monkeypatch.setattr("backends.planner.programs", compilation.graph_cache())
+    monkeypatch.setattr(compilation, "executables", Cache(GRAPH_CAPACITY))
+    monkeypatch.setattr("backends.planner.programs", Cache(GRAPH_CAPACITY))
     return found
