@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tape import hooks
 from tape.ir.attrs import Attr
 from tape.ir.schema import Schema
 from tape.ir.symbolic_sizes import Size, as_size
@@ -72,6 +73,7 @@ def placed(x: Tensor, device: str | None) -> Tensor:
 
 def asarray(source: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A tensor from a number, an array, or nested lists that may hold Tensors. Arrays are copied."""
+    device = device and hooks.device_name(device)
     result = _convert(source, None if dtype is None else as_dtype(dtype))
     if device is not None or not isinstance(source, Tensor):
         result = placed(result, device)

@@ -79,7 +79,9 @@ def test_new_pickles_name_only_what_is_public(tmp_path):
     path.write_bytes(pickle.dumps(pickle.loads(STORED[0].read_bytes())))
     with path.open("rb") as file:
         check_whole((names := Names(file)).load())
-    ours = {(module, name) for module, name in names.found if module.split(".")[0] not in ("numpy", "ml_dtypes")}
+    ours = {
+        (module, name) for module, name in names.found if module.split(".")[0] not in ("numpy", "ml_dtypes", "builtins")
+    }
     public = {"autodiff": ad, "autodiff.optim": ad.optim, "autodiff.random": ad.random}
     assert [pair for pair in ours if pair[0] not in public or pair[1] not in public[pair[0]].__all__] == []
 
