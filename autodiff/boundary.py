@@ -41,8 +41,8 @@ def publish(package: str, submodules: Sequence[str]) -> list[str]:
     module = sys.modules[package]
     for submodule in (getattr(module, name) for name in submodules):
         submodule.__all__ = getattr(submodule, "__all__", None) or _public_names(submodule)
-        _publish(submodule, submodule.__all__)
-    _publish(module, _public_names(module))
+        publish_names(submodule, submodule.__all__)
+    publish_names(module, _public_names(module))
     return sorted([*_public_names(module), *submodules])
 
 
@@ -50,7 +50,7 @@ def _public_names(module: ModuleType) -> list[str]:
     return [name for name, item in vars(module).items() if name[0] != "_" and not isinstance(item, ModuleType)]
 
 
-def _publish(module: ModuleType, names: Iterable[str]) -> None:
+def publish_names(module: ModuleType, names: Iterable[str]) -> None:
     for name in names:
         item = getattr(module, name)
         if isinstance(item, FunctionType):

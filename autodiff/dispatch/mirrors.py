@@ -34,7 +34,7 @@ def mirror(name: str, names: Iterable[str] | None = None) -> None:
             table[key] = public = boundary.boundary(item)
             public.__module__, public.__name__, public.__qualname__ = name, key, key  # where pickle will find it
         elif isinstance(item, type):
-            boundary._publish(module, [key])
+            boundary.publish_names(module, [key])
 
     def theirs(key: str) -> Any:
         if key.startswith("__") and key != "__version__":

@@ -31,7 +31,8 @@ def _is_declared(kind: type) -> bool:
 
 def _hides_fields(kind: type, base: type, slots: int) -> bool:
     """Whether instances are larger than the base's by more than their slots, `__dict__` and weak references."""
-    pointers = slots + (kind.__dictoffset__ > 0 >= base.__dictoffset__)
+    # A tuple's subclass keeps its `__dict__` after the items, at a negative offset.
+    pointers = slots + ((kind.__dictoffset__ > 0 or kind.__dictoffset__ == -_POINTER) and not base.__dictoffset__)
     pointers += kind.__weakrefoffset__ > 0 >= base.__weakrefoffset__
     return kind.__basicsize__ > base.__basicsize__ + pointers * _POINTER
 

@@ -144,8 +144,7 @@ class Tensor(ArrayInterface):
         if value.type.inexact and log.follows(value) and not (log.listeners and log.listeners[-1].excuses(value)):
             raise GradientError(
                 f"{call} would lose the gradient of a {self.type} tensor that a tape is following. "
-                f"{hooks.conversion_advice()}Use the `ad` function in place of math's or NumPy's (ad.exp, ad.stack, "
-                f"x = x + t), or call {instead} to read the value on purpose."
+                f"{hooks.conversion_advice()}Call {instead} to read the value on purpose."
             )
         return self._array()
 
@@ -156,7 +155,8 @@ class Tensor(ArrayInterface):
         return complex(self._escape("converting to complex", ".item()"))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        array = self._escape("converting to a NumPy array", ".numpy()")
+        is_whole = dtype is not None and np.dtype(dtype).kind in "biu"  # which has no gradient to lose
+        array = self._array() if is_whole else self._escape("converting to a NumPy array", ".numpy()")
         if copy is not False:
             return np.array(array, dtype)
         view = np.asarray(array, dtype, copy=False).view()
