@@ -6,6 +6,7 @@ from autodiff import shadowing as _shadowing  # first, since it explains why the
 from autodiff import distributed, fft, linalg, nn, optim, random, special
 from autodiff.arrays import *
 from autodiff.arrays.contraction import *
+from autodiff.containers.leaves import *
 from autodiff.containers.trees import *  # type: ignore[assignment]  # its `ravel` takes nests, and hides NumPy's
 from autodiff.debug.detect_nans import *
 from autodiff.debug.explain import *
@@ -16,6 +17,8 @@ from autodiff.extend.register_backend import *
 from autodiff.graphs import *  # type: ignore[assignment]  # its `trace` takes functions and arrays
 from autodiff.interop import *
 from autodiff.pickles import *
+from autodiff.models.state import *
+from autodiff.models.variables import *
 from autodiff.runtime.cancellation import *
 from autodiff.runtime.execution import *
 from autodiff.runtime.sharding import *

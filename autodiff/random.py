@@ -94,6 +94,16 @@ class Generator:
     def __init__(self, state: Any) -> None:
         self.state = _State(state, uint64, name="random state", trainable=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the count as a plain integer array, and so names no private class."""
+        return vars(self) | {"state": (self.state.numpy(), self.state.device)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["state"], tuple):  # an older pickle has the Variable itself
+            count, device = state["state"]
+            self.state = _State(count, name="random state", trainable=False, device=device)
+
     def spawn(self, n_children: int) -> list["Generator"]:
         """New generators, independent of this one and of each other."""
         return list(map(Generator, self.state.fork(operator.index(n_children))))

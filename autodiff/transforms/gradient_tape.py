@@ -8,8 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from autodiff.containers.structure import Structure, flatten_any
-from autodiff.containers.trees import flatten, flatten_like, is_setting, nest, settled
+from autodiff.containers.trees import flatten, flatten_like, is_numeric, is_setting, nest, settled
 from autodiff.graphs import Graph, tapes
+from autodiff.models.variables import holds_nothing, members, models_by_name
 from autodiff.transforms.vmap import checked_chunk_size
 from gradients.jacobians import reverse_blocks
 from gradients.reverse.watched_tape import WatchingTape
@@ -25,6 +26,7 @@ from tape.variable import Variable
 __all__ = ["GradientTape"]
 
 Unconnected = Literal["explain", "zero"]
+Sources = tuple[list[Tensor], Structure]
 _OR_ZERO = 'or pass unconnected="zero".'
 
 
@@ -75,6 +77,8 @@ class GradientTape:
     ) -> Any:
         """The gradient of the sum of the targets, nested as `sources` is.
 
+        A model among the sources, which is any other object that holds Variables, stands for `ad.variables(model)`.
+
         Args:
             output_gradients: weights for the targets' elements, nested as `target` is. By default, ones.
             unconnected: what to do about a source or target that the tape did not see: "explain"
@@ -83,7 +87,7 @@ class GradientTape:
         targets, target_structure = _targets(target)
         given, structure = _sources(sources, "a source")
         leaves, takes = self._resolved(given)
-        self._check(targets, leaves, unconnected)
+        self._check(targets, leaves, unconnected, (given, structure))
         cotangents: Sequence[Tensor | None] | None = None
         if output_gradients is not None:
             given = flatten_like(output_gradients, target_structure, targets, "output_gradients")
@@ -104,7 +108,7 @@ class GradientTape:
         targets, target_structure = _targets(target)
         given, structure = _sources(sources, "a source")
         leaves, takes = self._resolved(given)
-        self._check(targets, leaves, unconnected)
+        self._check(targets, leaves, unconnected, (given, structure))
         if any(x.type.kind == "c" for x in targets):
             raise GradientError("the target is complex. Take the Jacobians of its real and imaginary parts.")
         tape = self._tape
@@ -146,7 +150,7 @@ class GradientTape:
         if self._spent:
             raise GradientError("this tape has already given its gradient. Use GradientTape(persistent=True) for more.")
 
-    def _check(self, targets: Sequence[Tensor], sources: Sequence[Tensor], unconnected: str) -> None:
+    def _check(self, targets: Sequence[Tensor], sources: Sequence[Tensor], unconnected: str, given: Sources) -> None:
         """Raise unless the tape saw enough to know that its answer is right."""
         self._check_unspent()
         if unconnected not in ("explain", "zero"):
@@ -161,7 +165,8 @@ class GradientTape:
                     "which has no gradient. Make it a float, with ad.asarray(x, dtype=ad.float64)."
                 )
             if unconnected == "explain" and (tape.source_name(x) is None or x._identity() in tape.too_late):
-                raise GradientError(f"the tape did not follow source {index} ({_described(x)}): {self._why_not(x)}")
+                which = f"source {index} ({_described(x, *given)})"
+                raise GradientError(f"the tape did not follow {which}: {self._why_not(x)}")
         for index, x in enumerate(targets):
             if unconnected == "explain" and tape.name_of(x._value) is None:
                 if not tape.saw(x._value):
@@ -179,13 +184,20 @@ class GradientTape:
             return f"the Variable was never read under the tape.\nUse it inside the `with` block, {_OR_ZERO}"
         if isinstance(x, Variable):
             cause = "it is not trainable" if not x.trainable else "watch_accessed_variables is False"
-            return f"{cause}, and it was never watched.\nCall tape.watch(x), {_OR_ZERO}"
+            remedy = "Call tape.watch(x)" + ("" if x.trainable else ", leave it out with ad.variables(sources)")
+            return f"{cause}, and it was never watched.\n{remedy}, {_OR_ZERO}"
         slip = "(`w = w - step` turns a Variable into a Tensor; `w -= step` does not.)"
         return f"it was never watched. {slip}\nCall tape.watch(x) before using it, make it an ad.Variable, {_OR_ZERO}"
 
 
-def _described(x: Tensor) -> str:
-    return f"{x.name!r}, {x.type}" if isinstance(x, Variable) and x.name else str(x.type)
+members.register(GradientTape, holds_nothing)
+
+
+def _described(x: Tensor, sources: list[Tensor], structure: Structure) -> str:
+    if isinstance(x, Variable) and x.name:
+        return f"{x.name!r}, {x.type}"
+    keys = [key for key, source in zip(structure.keys, sources, strict=False) if source is x and structure.flat]
+    return f"{keys[0]!r}, {x.type}" if keys else str(x.type)
 
 
 def _entries(tree: Any, structure: Any, count: int) -> list[Any]:
@@ -206,15 +218,20 @@ def _same(x: Any) -> Any:
     return x
 
 
-def _sources(tree: Any, role: str) -> tuple[list[Tensor], Structure]:
-    """The Tensors in a container. Strings, integers and other settings beside them are part of the structure."""
-    leaves, structure = flatten_any(tree)
+def _sources(tree: Any, role: str) -> Sources:
+    """The Tensors in containers and models. Strings and other settings beside them are part of the structure."""
+    leaves, structure = flatten_any(models_by_name(tree))
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     if len(tensors) == len(leaves):
         return tensors, structure
     settings = {}
     for index, leaf in enumerate(leaves):
         if not isinstance(leaf, Tensor):
+            if not is_numeric(leaf) and not tensors and not isinstance(leaf, str):
+                raise GradientError(
+                    f"only a Tensor or an object that holds trainable ad.Variables can be {role}, and this "
+                    f"{type(leaf).__name__} holds none."
+                )
             if not tensors or not is_setting(leaf):
                 raise GradientError(
                     f"only a Tensor can be {role}, and this is a {type(leaf).__name__}. "

@@ -1,0 +1,1 @@
+"""Models, which are any Python objects that hold Variables: finding those, and saving and restoring them."""
