@@ -27,8 +27,10 @@ from autodiff.transforms.checkpoint import *
 from autodiff.transforms.control_flow import *
 from autodiff.transforms.grad import *
 from autodiff.transforms.gradient_tape import *
+from autodiff.transforms.hook import *
 from autodiff.transforms.jacobians import *
 from autodiff.transforms.jit import *
+from autodiff.transforms.linearize import *
 from autodiff.transforms.vmap import *
 from gradients.registry import get_gradient as get_gradient
 from gradients.registry import list_ops as list_ops

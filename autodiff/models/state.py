@@ -155,7 +155,9 @@ def load_state(path: Path, objects: Any, *, ignore_extra: bool = False) -> None:
     if type(objects) is dict:
         extra = [name for name in extra if name.startswith(tuple(f"{key}." for key in objects))]
     if extra and not ignore_extra:
-        raise ValueError(f"{path} has {_listed(extra)}, which nothing given holds. To skip them, pass ignore_extra=True.")
+        raise ValueError(
+            f"{path} has {_listed(extra)}, which nothing given holds. To skip them, pass ignore_extra=True."
+        )
     try:
         restorers = [_restorer(name, x, tensors.pop(name), meanings and meanings[name]) for name, x in targets.items()]
     except ValueError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from autodiff.guards import declare_constant
 from autodiff.interop.jax_functions import from_jax
 from autodiff.models.variables import Members
 from autodiff.optim.optimizer import Optimizer, state_variable
@@ -86,8 +87,13 @@ class _Program:
 
     def update(self, values: Sequence[Any], arrays: Sequence[Any], gradients: Sequence[Any], extra: Any) -> list[Any]:
         pairs = zip(arrays, self.generators, strict=True)
-        state = self.state.unflatten([x if kind is None else jax.random.wrap_key_data(x, impl=kind) for x, kind in pairs])
+        state = self.state.unflatten(
+            [x if kind is None else jax.random.wrap_key_data(x, impl=kind) for x, kind in pairs]
+        )
         changes, state = self.functions[1](self._nested(gradients), state, self._nested(values), **extra)
         by_index = dict(zip(self.order, self.parameters.flatten_up_to(changes), strict=True))
         results = [x if by_index[index] is None else x + by_index[index] for index, x in enumerate(values)]
         return [*results, *self.state.flatten_up_to(state)]
+
+
+declare_constant(_Program)  # a transformation is a pure function, as JAX requires

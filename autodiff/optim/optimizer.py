@@ -1,6 +1,6 @@
 """What all optimisers share: their Variables, the checks on gradients, and a step that tapes can follow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from sys import getrefcount
 from typing import Any
 
@@ -55,8 +55,6 @@ class Optimizer:
         steps: an integer Variable that counts the calls of `step`.
     """
 
-    _unclaimed = False  # it was unpickled, and nothing has yet shown that a model uses its Variables
-
     def __init__(self, variables: Any) -> None:
         self._variables = models_by_name(list(variables) if isinstance(variables, Iterator) else variables)
         self._leaves, self._structure = _trained(self._variables)
@@ -66,6 +64,7 @@ class Optimizer:
                 "ad.variables(...) does."
             )
         self.steps = state_variable(0, np.int64)
+        self._unclaimed = False  # if true, it was unpickled and nothing has yet shown that a model uses its Variables
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if name not in ("_structure", "_unclaimed")}

@@ -1,6 +1,10 @@
+import dataclasses
+import math
 import pickle
 
+import jax
 import numpy as np
+import optax
 import pytest
 
 import autodiff as ad
@@ -114,7 +118,7 @@ def test_a_model_updated_in_groups_takes_the_same_steps(monkeypatch):
         return ad.concat(variables).tolist(), optimiser.steps.item()
 
     whole = train()
-    monkeypatch.setattr(ad.optim, "GROUP_BYTES", 45)
+    monkeypatch.setattr(ad.optim.rules, "GROUP_BYTES", 45)
     assert train() == whole
 
 
@@ -135,3 +139,106 @@ def test_a_variable_given_as_the_learning_rate_is_followed():
     rate.assign(2.0)
     optimiser.step([1.0])
     assert w == -2
+
+
+def descend(optimiser, variables, wrap, steps=4):
+    """Steps on a loss whose gradient is `cos(x)`."""
+
+    @wrap
+    def step():
+        with ad.GradientTape() as tape:
+            loss = sum(ad.sum(ad.sin(x)) for x in ad.tree_leaves(variables))
+        optimiser.step(tape.gradient(loss, variables))
+
+    for _ in range(steps):
+        step()
+    return step
+
+
+def by_optax(transformation, values, steps=4):
+    with jax.enable_x64(True):
+        state = transformation.init(values)
+        for _ in range(steps):
+            changes, state = transformation.update(jax.tree.map(np.cos, values), state, values)
+            values = jax.tree.map(np.asarray, optax.apply_updates(values, changes))
+    return values
+
+
+START = {"z": np.array([[1.0, -2.0], [0.5, 3.0]]), "a": np.array([0.3, 0.1])}
+WARM_COSINE = optax.warmup_cosine_decay_schedule(0, 0.1, 2, 5)
+MASKED = optax.chain(optax.clip_by_global_norm(1.0), optax.lion(WARM_COSINE, mask={"z": True, "a": False}))
+PAIRS = {
+    "adamw": (lambda v: ad.optim.AdamW(v, 0.1, 0.3), optax.adamw(0.1, weight_decay=0.3)),
+    "schedule": (lambda v: ad.optim.SGD(v, lambda step: 0.1 / (1 + step)), optax.sgd(lambda step: 0.1 / (1 + step))),
+    "cosine": (lambda v: ad.optim.Adam(v, ad.optim.CosineDecay(0.1, 5, warmup=2)), optax.adam(WARM_COSINE)),
+    "optax": (lambda v: ad.optim.Optax(v, MASKED), MASKED),
+}
+
+
+@pytest.mark.parametrize(("name", "wrap"), [*[(name, ad.jit) for name in PAIRS], ("schedule", lambda f: f)])
+def test_steps_agree_with_optax_and_settle_on_one_program(name, wrap):
+    variables = ad.tree_map(ad.Variable, START)
+    with ad.execution("xla"):
+        step = descend(PAIRS[name][0](variables), variables, wrap)
+        for key, expected in by_optax(PAIRS[name][1], START).items():
+            np.testing.assert_allclose(variables[key].numpy(), expected, rtol=1e-6)
+        step(), step()
+        before = ad.counters()
+        step(), step(), step()
+        assert (ad.counters().compilations, ad.counters().xla_runs) == (before.compilations, before.xla_runs + 3)
+    explanation = ad.explain(step)
+    assert "runs eagerly" not in explanation
+
+
+def test_a_schedule_may_be_any_python_and_can_be_replaced():
+    w = ad.Variable(0.0)
+    optimiser = ad.optim.SGD([w], lambda step: [1.0, math.sqrt(4)][step] if step < 2 else -1)
+    optimiser.step([1.0])
+    assert optimiser.learning_rate == 2
+    optimiser.step([1.0])
+    with pytest.raises(ValueError, match="learning rate"):
+        optimiser.step([1.0])
+    optimiser.learning_rate = 4
+    optimiser.step([1.0])
+    assert (w.item(), optimiser.steps.item()) == (-7, 3)
+
+
+def test_schedules_follow_their_formulas():
+    rates = lambda schedule: [float(schedule(step)) for step in range(6)]
+    assert rates(ad.optim.LinearDecay(4.0, 4, end=2.0, warmup=2)) == [0, 2, 4, 3, 2, 2]
+    assert rates(ad.optim.ExponentialDecay(4.0, 2, 0.25)) == [4, 2, 1, 0.5, 0.25, 0.125]
+    assert rates(ad.optim.ExponentialDecay(4.0, 2, 0.5, staircase=True)) == [4, 4, 2, 2, 1, 1]
+    with pytest.raises(ValueError, match="warmup"):
+        ad.optim.CosineDecay(1.0, 10, warmup=10)
+
+
+def test_optax_takes_dataclasses_half_precision_and_extra_arguments():
+    @dataclasses.dataclass
+    class Layer:
+        weight: ad.Variable
+        name: str = "dense"
+
+    layer = Layer(ad.Variable([1.0], "float16"))
+    optimiser = ad.optim.Optax(layer, optax.polyak_sgd(max_learning_rate=10.0))
+    optimiser.step(Layer(ad.asarray([2.0], "float16")), value=np.float32(1))
+    assert layer.weight.tolist() == [0.5] and layer.weight.dtype == "float16"
+    with pytest.raises(TypeError, match=r"optax\.adam\(1e-3\)"):
+        ad.optim.Optax(layer, optax.adam)
+
+
+def test_clipping_scales_all_gradients_together(backend):
+    gradients = {"b": ad.asarray([3e30], "float32"), "a": [ad.asarray([[4e30]], "float32"), "setting"]}
+    clipped = ad.optim.clip_by_global_norm(gradients, 10.0)
+    assert list(clipped) == ["b", "a"] and clipped["a"][1] == "setting" and clipped["b"].dtype == "float32"
+    np.testing.assert_allclose([clipped["b"].item(), clipped["a"][0].item()], [6, 8], rtol=1e-6)
+    small = [ad.asarray([300, 400], "float16"), ad.zeros(2)]
+    assert ad.optim.global_norm(small) == 500 and ad.optim.clip_by_global_norm(small, math.inf)[0].tolist() == [
+        300,
+        400,
+    ]
+    assert ad.optim.clip_by_global_norm(small[1], 0).tolist() == [0, 0]
+
+
+def test_a_pickled_optimiser_is_named_by_its_public_class():
+    data = pickle.dumps(ad.optim.AdamW([ad.Variable(1.0)], ad.optim.CosineDecay(0.1, 10)))
+    assert b"autodiff.optim." not in data and pickle.loads(data).learning_rate == 0.1
