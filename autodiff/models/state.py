@@ -91,14 +91,14 @@ def save_state(path: Path, objects: Any) -> None:
     replace(path, safetensors.numpy.save(arrays, metadata))
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The file's tensors as safetensors gives them, and our entries for them, if we wrote it."""
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's tensors as safetensors gives them, and the dtype that each stands for, if we wrote it."""
     data = read_bytes(path, sys.maxsize)
     try:
         tensors = dict(safetensors.deserialize(data))
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         if (text := (header.get("__metadata__") or {}).get(METADATA_KEY)) is None:
-            return tensors, None
+            return tensors, {}
         ours = json.loads(text)
         version = ours["version"]
         if version == VERSION:
@@ -125,7 +125,7 @@ def _restorer(name: str, x: Stateful, tensor: dict[str, Any], meaning: str | Non
         raise ValueError(f"{name!r} is stored as {tensor['dtype']}, and its Variable is {x.type}")
     array = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
     if (meaning, array.dtype, array.shape[-1:]) in (("complex64", "f4", (2,)), ("complex128", "f8", (2,))):
-        array = array.view(meaning)[..., 0]
+        array = array.view(str(meaning))[..., 0]
     if meaning not in (None, array.dtype.name):
         raise ValueError(f"{name!r} was saved as {meaning} and is stored as {array.dtype}, for a {x.type} Variable")
     if array.shape != x.shape:
@@ -159,7 +159,7 @@ def load_state(path: Path, objects: Any, *, ignore_extra: bool = False) -> None:
             f"{path} has {_listed(extra)}, which nothing given holds. To skip them, pass ignore_extra=True."
         )
     try:
-        restorers = [_restorer(name, x, tensors.pop(name), meanings and meanings[name]) for name, x in targets.items()]
+        restorers = [_restorer(name, x, tensors.pop(name), meanings.get(name)) for name, x in targets.items()]
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     for restore in restorers:

@@ -123,7 +123,7 @@ def _reached(root: Any, kinds: Any, seen: dict[int, Any]) -> Iterator[tuple[Path
         if issubclass(type(holder), kinds):
             yield path, holder
             continue
-        children = []
+        children: list[tuple[Path, Any]] = []
         for key, item in members.dispatch(type(holder))(holder):
             if type(item) not in _ATOMS:
                 waits = key is _UNORDERED or type(item) in (FunctionType, MethodType, functools.partial)

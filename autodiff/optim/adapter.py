@@ -68,6 +68,7 @@ class Optax(Optimizer):
 class _Program:
     """A transformation's two functions, for JAX to trace, on flat lists of arrays."""
 
+    parameters: Any  # how the Variables are nested
     state: Any  # how the state is nested
     generators: list[Any]  # for each array of the state, the generator of the random key that it holds, or None
 

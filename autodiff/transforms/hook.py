@@ -52,8 +52,13 @@ class _Hook:
             return self._called(grads) or grads
         log, returned = thread.log, []
         start = len(log.nodes)
+
+        def run() -> list[Tensor]:
+            returned.extend(self._called(grads))
+            return []
+
         try:
-            kept = trace_concrete(lambda: returned.extend(self._called(grads)) or [], [], survivors=True).results
+            kept = trace_concrete(run, [], survivors=True).results
         except TraceError:  # it reads values
             return self._call_back(grads, [])
         if not returned and not any(node[0].effect for node in log.nodes[start:]):
