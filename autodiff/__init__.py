@@ -16,9 +16,9 @@ from autodiff.extend.override_gradient import *
 from autodiff.extend.register_backend import *
 from autodiff.graphs import *  # type: ignore[assignment]  # its `trace` takes functions and arrays
 from autodiff.interop import *
-from autodiff.pickles import *
 from autodiff.models.state import *
 from autodiff.models.variables import *
+from autodiff.pickles import *
 from autodiff.runtime.cancellation import *
 from autodiff.runtime.execution import *
 from autodiff.runtime.sharding import *
