@@ -12,6 +12,7 @@ from backends.numpy.plan import QUIET
 from tape.errors import Failure, GradientError, user_line
 from tape.ir.schema import Signature, signature
 from tape.ir.types import OPAQUE, float64, type_of
+from tape.ops import linalg_ties
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT
 from tape.recorder.interceptors import Inspector
@@ -24,6 +25,7 @@ __all__ = ["NonFiniteError", "detect_nans"]
 
 NOBODY = np.inf  # the blame of a finite element
 MARKERS = (CHECKPOINT, CUSTOM_GRADIENT)  # their first inputs are their results
+AT_TIES = {op.name for op in (linalg_ties.GUARD, linalg_ties.OPAQUE, linalg_ties.SHARE, linalg_ties.SPOIL)}
 
 
 class NonFiniteError(FloatingPointError, GradientError):
@@ -145,6 +147,11 @@ def _error(origin: _Origin) -> NonFiniteError:
             lines[-1] += f", which is {np.broadcast_to(x, origin.made.shape)[index]} there"
         if x.dtype.kind not in "biu" and np.isnan(x).any():
             lines[-1] += " (it already held NaN)"
+    if origin.backward and call.name in AT_TIES:
+        lines.append(
+            "A repeated eigenvalue or singular value has no vector of its own to differentiate. For a function of the "
+            "whole matrix, use ad.linalg.matrix_function, sqrtm, logm, expm or polar, which are right there."
+        )
     error = NonFiniteError("\n".join(lines))
     error.op, error.backward, error.inputs = call.name, origin.backward, call.inputs
     return error

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from tape import ops
-from tape.ops.linalg import INV, adjoint, as_row, depth, matrices, precision
+from tape.errors import user_line
+from tape.ops.linalg import CHOLESKY, INV, adjoint, as_row, depth, matrices, precision, triangular_solve
 from tape.ops.linalg_factors import EIG, EIGH, QR, SVD
 from tape.ops.linalg_ties import GUARD, OPAQUE, SHARE, loose, repeated, undetermined
 from tape.recorder.record import apply, as_tensor
@@ -61,18 +62,42 @@ def from_lower(a: Tensor) -> Tensor:
     return ops.where(below > 0, a, ops.where(below < 0, adjoint(a), ops.real(a)))
 
 
-def eigh(a: Any, UPLO: str = "L") -> EighResult:
-    """The ascending eigenvalues, and eigenvectors as columns, of a Hermitian matrix. Only one triangle is read."""
-    w, v, _ = apply(EIGH, as_tensor(a), lower=_reads_lower(UPLO), vectors=True)
+def _as_standard(a: Any, b: Any, UPLO: str) -> tuple[Tensor, Tensor | None, bool]:
+    """A matrix with the pair's eigenvalues, the Cholesky factor of `b`, and whether to read the lower triangle."""
+    if b is None or isinstance(b, str):  # NumPy has UPLO second, and SciPy has `b`
+        return as_tensor(a), None, _reads_lower(UPLO if b is None else b)
+    a, b = as_tensor(a), as_tensor(b)
+    if matrices(a.type, "eigh", square=True).shape[-1] != matrices(b.type, "eigh", square=True).shape[-1]:
+        raise ValueError(f"eigh needs two matrices of one size, and got {a.type} and {b.type}")
+    a, b = (a, b) if _reads_lower(UPLO) else (adjoint(a), adjoint(b))
+    factor = apply(CHOLESKY, b, line=user_line())
+    return (
+        triangular_solve(factor, adjoint(triangular_solve(factor, from_lower(a), lower=True)), lower=True),
+        factor,
+        True,
+    )
+
+
+def eigh(a: Any, b: Any = None, UPLO: str = "L") -> EighResult:
+    """The ascending eigenvalues, and eigenvectors as columns, of a Hermitian matrix. Only one triangle is read.
+
+    With a positive definite `b`, they solve `a @ v == (b @ v) * w`, and `v.mT.conj() @ b @ v` is the identity.
+    """
+    a, factor, lower = _as_standard(a, b, UPLO)
+    if factor is not None:
+        w, v = eigh(a)
+        return EighResult(w, triangular_solve(adjoint(factor), v, lower=False))
+    w, v, _ = apply(EIGH, a, lower=lower, vectors=True)
     if unobserved():
         return EighResult(w, v)
     flags = repeated(w)
     return EighResult(*_guarded(w, flags, (v, flags)))
 
 
-def eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
-    """The ascending eigenvalues of a Hermitian matrix. Only one triangle is read."""
-    w, *vectors = apply(EIGH, as_tensor(a), lower=_reads_lower(UPLO), vectors=not unobserved())
+def eigvalsh(a: Any, b: Any = None, UPLO: str = "L") -> Tensor:
+    """The eigenvalues of `eigh`."""
+    a, _, lower = _as_standard(a, b, UPLO)
+    w, *vectors = apply(EIGH, a, lower=lower, vectors=not unobserved())
     return _guarded_values(w, repeated(w)) if vectors else w
 
 

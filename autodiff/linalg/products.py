@@ -10,13 +10,13 @@ from autodiff.arrays.products import tensordot, vecdot
 from autodiff.linalg.systems import inv
 from tape import ops
 from tape.ops import matmul
-from tape.ops.linalg import EXPM, matrices
+from tape.ops.linalg import matrices
 from tape.ops.views import matrix_transpose
-from tape.recorder.record import apply, as_tensor
+from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
 
 __all__ = [
-    "cross", "diagonal", "expm", "matmul", "matrix_power", "matrix_transpose", "multi_dot", "outer", "tensordot",
+    "cross", "diagonal", "matmul", "matrix_power", "matrix_transpose", "multi_dot", "outer", "tensordot",
     "trace", "vecdot",
 ]  # fmt: skip
 
@@ -45,12 +45,6 @@ def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
     """The sum along a diagonal of each matrix in the last two axes."""
     return products.trace(x, offset, -2, -1, dtype)
-
-
-def expm(A: Any) -> Tensor:
-    """The matrix exponential."""
-    a = as_tensor(A)
-    return apply(EXPM, ops.reshaped(a, (1, 1)) if a.size == 1 and a.ndim < 2 else a)
 
 
 def matrix_power(a: Any, n: int) -> Tensor:

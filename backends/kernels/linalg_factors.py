@@ -11,7 +11,7 @@ from backends.kernels.linalg import adjoint, empty, screened, suits_scipy
 from backends.registry import Array, Bound, binder
 from tape.ir.schema import Signature
 from tape.ir.types import complex64, complex_dtype, float32
-from tape.ops.linalg_factors import EIG, EIGH, NORM, PINV, QR, SVD
+from tape.ops.linalg_factors import EIG, EIGH, LYAPUNOV, NORM, PINV, POLAR, QR, SVD
 
 
 def _suits_scipy(xp: Any, signature: Signature) -> bool:
@@ -69,6 +69,31 @@ def svd(xp: Any, signature: Signature) -> Bound:
         return s, u, vh
 
     return screened(xp, results)
+
+
+@binder(POLAR, passes=35, library=True)
+def polar(xp: Any, signature: Signature) -> Bound:
+    if signature.type.size == 0:
+        return empty(xp, signature)
+    factor = _svd(xp, signature)
+    results = screened(xp, lambda a: [xp.matmul(*factor(a)[::2])])
+    return lambda a: results(a)[0]
+
+
+@binder(LYAPUNOV, passes=40, library=True)
+def lyapunov(xp: Any, signature: Signature) -> Bound:
+    if signature.type.size == 0:
+        return empty(xp, signature)
+    factor = screened(xp, xp.linalg.eigh)
+
+    def solve(p: Array, c: Array) -> Array:
+        w, v = factor((p + adjoint(p)) / 2)
+        sums = w[..., None] + w[..., None, :]
+        # A sum that is zero but for rounding would give a huge number with no meaning.
+        floor = 4 * w.shape[-1] * np.finfo(w.dtype).eps * xp.abs(sums).max((-2, -1), keepdims=True)
+        return v @ (adjoint(v) @ c @ v / xp.where(xp.abs(sums) > floor, sums, xp.nan)) @ adjoint(v)
+
+    return solve
 
 
 @binder(PINV, passes=40, library=True)

@@ -1,7 +1,8 @@
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import conj
 from tape import ops
-from tape.ops.linalg import COFACTORS, EXPM, INV, SOLVE, TRIANGULAR_SOLVE, adjoint, depth, triangular_solve
+from tape.ir.schema import SCHEMAS
+from tape.ops.linalg import COFACTORS, INV, SOLVE, TRIANGULAR_SOLVE, adjoint, depth, triangular_solve
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 
@@ -86,11 +87,11 @@ def det(op: Op, grad: Tensor) -> Tensor:
     return per_matrix(grad) * conj(apply(COFACTORS, *op.inputs))
 
 
-@register_gradient("Cofactors", "Expm")
+@register_gradient("Cofactors", "Expm", "Sqrtm", "Logm")
 def next_derivative(op: Op, grad: Tensor) -> list[Tensor]:
-    # Each is the gradient of a scalar: of det, and of trace(expm) transposed. A scalar's higher derivative is
-    # symmetric in its directions, so `grad` joins them or takes the place of one.
+    # Each is the gradient of a scalar: of det, or of the trace of an antiderivative, transposed. A scalar's higher
+    # derivative is symmetric in its directions, so `grad` joins them or takes the place of one.
     a, *directions = op.inputs
-    schema, dual = (COFACTORS, conj) if op.name == "Cofactors" else (EXPM, adjoint)
+    schema, dual = SCHEMAS[op.name], conj if op.name == "Cofactors" else adjoint
     kept = [directions, *[directions[:k] + directions[k + 1 :] for k in range(len(directions))]]
     return [dual(apply(schema, a, *others, dual(grad))) for others in kept]

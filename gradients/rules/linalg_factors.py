@@ -5,7 +5,8 @@ from gradients.rules.linalg import lower_half, onto_lower, per_matrix
 from gradients.rules.reductions import kept
 from gradients.rules.slopes import conj
 from tape import ops
-from tape.ops.linalg import SLOGDET, SOLVE, adjoint, as_row, depth, precision, triangular_solve
+from tape.ops.linalg import INV, SLOGDET, SOLVE, adjoint, as_row, depth, hermitian_part, precision, triangular_solve
+from tape.ops.linalg_factors import LYAPUNOV
 from tape.ops.linalg_ties import GUARD, OPAQUE, TIES, negligible, repeated, undetermined
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
@@ -127,6 +128,25 @@ def qr(op: Op, grad_q: Tensor, grad_r: Tensor) -> Tensor:
     half = lower_half(r @ adjoint(grad_r[..., :n]) - adjoint(grad_q) @ q)
     grad = adjoint(triangular_solve(r, adjoint(grad_q + q @ (half + adjoint(half))), lower=False))
     return ops.concat([grad, *beyond], -1) if beyond else grad
+
+
+@register_gradient("Polar")
+def polar(op: Op, grad: Tensor) -> Tensor:
+    a, u = op.inputs[0], op.outputs[0]
+    wide = a.shape[-2] < a.shape[-1]
+    if wide:
+        a, u, grad = adjoint(a), adjoint(u), adjoint(grad)
+    p, within = hermitian_part(adjoint(u) @ a), adjoint(u) @ grad
+    result = u @ apply(LYAPUNOV, p, _skew(within))
+    if a.shape[-2] != a.shape[-1]:  # the columns can also leave their span
+        result = result + (grad - u @ within) @ apply(INV, p)
+    return adjoint(result) if wide else result
+
+
+@register_gradient("HermitianLyapunov")
+def lyapunov(op: Op, grad: Tensor) -> tuple[Tensor, Tensor]:
+    to_c, x = apply(LYAPUNOV, op.inputs[0], grad), adjoint(op.outputs[0])
+    return -hermitian_part(to_c @ x + x @ to_c), to_c
 
 
 @register_gradient("Pinv")

@@ -91,7 +91,7 @@ def _batch_system(schema: Schema, inputs: Sequence[Tensor], batched: Flags, attr
     return reshaped(x, x.shape[:-1]) if vector else x
 
 
-def _validate_squares(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
+def validate_squares(inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
     size = inputs[0].shape[-1:]
     need(all(t.inexact and t.ndim > 1 and t.shape[-2:] == size * 2 for t in inputs), "it takes square float matrices")
 
@@ -108,7 +108,7 @@ LU = Schema(
     lambda a: (matrices(a, "lu", square=True), type_of(a.shape[:-1], int32)),
     arity=1,
     differentiable=False,
-    validate=_validate_squares,
+    validate=validate_squares,
     sample=lambda draw: ([draw.array(n := draw.size(1), n)], {}),
 )
 
@@ -142,6 +142,10 @@ TRIANGULAR_SOLVE: Schema = stacked(
 def adjoint(a: Tensor) -> Tensor:
     """The conjugate transpose."""
     return conj(a.mT) if a.type.kind == "c" else a.mT
+
+
+def hermitian_part(a: Tensor) -> Tensor:
+    return (a + adjoint(a)) * 0.5
 
 
 def as_row(x: Tensor) -> Tensor:
@@ -189,6 +193,13 @@ FACTORED_SLOGDET = Schema("FactoredSlogdet", lambda lu, pivots: _slogdet_types(l
 DET = _on_regular("MatrixDeterminant", _determinant_type)
 
 
+def _sample_near_identity(draw: Draw) -> Sample:
+    """Small, since the checker's derivatives double the size three more times."""
+    n = draw.choice([0, 1, 2])
+    a = draw.array(*draw.choice([(), (1,)]), n, n, low=-0.1, high=0.1)
+    return [a + np.eye(n, dtype=a.dtype), *[draw.array(n, n) for _ in range(draw.choice([0, 1]))]], {}
+
+
 def _with_derivatives(name: str, **traits: Any) -> Schema:
     """A function of the first input, differentiated along each of the others. Its derivative takes one input more."""
 
@@ -196,8 +207,11 @@ def _with_derivatives(name: str, **traits: Any) -> Schema:
         shape = broadcast_shapes(matrices(a, name.lower(), square=True).shape, *[x.shape for x in directions])
         return type_of(shape, working_dtype(a, *directions))
 
-    return stacked(name, infer, linear=[(index,) for index in range(1, 32)], sample=_sample_derivative, **traits)
+    traits.setdefault("sample", _sample_derivative)
+    return stacked(name, infer, linear=[(index,) for index in range(1, 32)], **traits)
 
 
-COFACTORS = _with_derivatives("Cofactors", validate=_validate_squares)  # the derivative of `det` in each element
+COFACTORS = _with_derivatives("Cofactors", validate=validate_squares)  # the derivative of `det` in each element
 EXPM = _with_derivatives("Expm")
+SQRTM = _with_derivatives("Sqrtm", sample=_sample_near_identity)
+LOGM = _with_derivatives("Logm", sample=_sample_near_identity)

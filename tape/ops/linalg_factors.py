@@ -13,10 +13,10 @@ import numpy as np
 from tape.ir import dependence
 from tape.ir.attrs import FALSE, TRUE, Attr
 from tape.ir.schema import Draw, Schema
-from tape.ir.types import Type, complex_dtype, int64, real_dtype, type_of
+from tape.ir.types import Type, broadcast_shapes, complex_dtype, int64, real_dtype, type_of
 from tape.ir.validation import need
 from tape.ops.kinds import dividing, reduction
-from tape.ops.linalg import Sample, matrices, sample_stack, stacked, working_dtype
+from tape.ops.linalg import Sample, matrices, sample_regular, sample_stack, stacked, validate_squares, working_dtype
 from tape.ops.shapes import Flags, batch_size, with_batch
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
@@ -85,6 +85,22 @@ QR = stacked(
     arity=1,
     attrs={"complete": FALSE},
     sample=lambda draw: ([_sample_separated(draw)], {"complete": draw.choice([False, True])}),
+)
+
+
+# The factor of the polar decomposition that has orthonormal columns or rows.
+POLAR = stacked("Polar", lambda a: matrices(a, "polar"), arity=1, sample=lambda draw: ([_sample_separated(draw)], {}))
+
+# From `(p, c)`, the `x` for which `h @ x + x @ h == c`, where `h` is the Hermitian part of `p`.
+LYAPUNOV = stacked(
+    "HermitianLyapunov",
+    lambda p, c: type_of(
+        broadcast_shapes(matrices(p, "a Lyapunov equation", True).shape, c.shape), working_dtype(p, c)
+    ),
+    arity=2,
+    linear=[(1,)],
+    validate=validate_squares,
+    sample=lambda draw: ([p := sample_regular(draw), draw.array(*p.shape)], {}),
 )
 
 
