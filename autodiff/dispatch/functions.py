@@ -10,7 +10,8 @@ import numpy as np
 
 import autodiff
 from autodiff.arrays.writing import write_result
-from autodiff.dispatch.refusals import INTO_NDARRAY, followed, no_counterpart, on_values, refusal, write_on_values
+from autodiff.dispatch.advice import remedy
+from autodiff.dispatch.refusals import INTO_NDARRAY, followed, on_values, refusal, write_on_values
 from tape import ops
 from tape.recorder.log import thread
 from tape.recorder.tensor import Tensor
@@ -78,7 +79,7 @@ class _Route:
     def translated(self, named: dict[str, Any]) -> tuple[dict[str, Any], str]:
         """The keywords for our function, and the reason, if there is one, why it cannot take the call."""
         if self.ours is None:
-            return {}, no_counterpart(self.name)
+            return {}, remedy(*self.name.rsplit(".", 1))
         keywords = {}
         for key, value in named.items():
             default = self.theirs[key].default if key in self.theirs else Parameter.empty
@@ -98,9 +99,20 @@ def array_function(self: Tensor, function: Function, types: Any, args: tuple[Any
     """Our function while a tape or trace follows the arguments, and otherwise NumPy's on their values."""
     if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
         return NotImplemented
+    result = call(function, args, kwargs)
+    return ops.asarray(result, device=self.device) if function in _LIKE else result
+
+
+def has_counterpart(function: Function) -> bool:
+    return _route(function).ours is not None
+
+
+def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], always: bool = False) -> Any:
+    """One of NumPy's functions on Tensors. With `always`, ours runs even if nothing follows them."""
     route = _route(function)
     leading, named = route.named(args, kwargs)
     out = named.pop("out", None)
+    named.pop("like", None)
     target = leading[0] if _writes_to_first(function, args, kwargs) else out
     watched = followed(*args, *kwargs.values())
     if watched and isinstance(target, np.ndarray) and target.dtype.kind not in "biu":
@@ -109,7 +121,7 @@ def array_function(self: Tensor, function: Function, types: Any, args: tuple[Any
     if target is not None:
         wanted = isinstance(target, Tensor)
     else:
-        wanted = watched or thread.log.tracing or function in _LIKE or function in _READ_ONLY_TYPES
+        wanted = always or watched or thread.log.tracing or function in _LIKE or function in _READ_ONLY_TYPES
     if not wanted:
         return on_values(function, args, kwargs, route.name, INTO_NDARRAY)
 
@@ -121,9 +133,12 @@ def array_function(self: Tensor, function: Function, types: Any, args: tuple[Any
     else:
         write_on_values(target, function, args, kwargs, route.name, obstacle)
         return out
-    if function in _LIKE:
-        return ops.asarray(result, device=self.device)
     return result if out is None else write_result(out, result)
+
+
+def writes(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call writes into one of its arguments."""
+    return _writes_to_first(function, args, kwargs) or _route(function).named(args, kwargs)[1].get("out") is not None
 
 
 def _writes_to_first(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """NumPy's array methods on Tensors, and the protocols through which other libraries take them."""
 
+from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -84,6 +85,25 @@ def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> M
     return autodiff
 
 
+class _Flat:
+    """`x.flat`: the elements in row-major order, to read, write or iterate over."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.base = x
+
+    def __len__(self) -> int:
+        return self.base.size
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return shapes.flatten(self.base)[key]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        arrays.put(self.base, ops.iota(len(self))[key], values)
+
+
 _SAME_AS_FUNCTION = (
     "all", "any", "argmax", "argmin", "argpartition", "argsort", "choose", "clip",
     "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "put", "ravel", "repeat", "round",
@@ -95,6 +115,7 @@ _ATTRIBUTES: dict[str, Any] = {
     **{method.__name__: method for method in _OWN},
     "conjugate": conj,
     "flatten": shapes.flatten,
+    "flat": property(_Flat, lambda self, values: _Flat(self).__setitem__(..., values)),
     "real": property(arrays.real, partial(_set_part, arrays.real)),
     "imag": property(arrays.imag, partial(_set_part, arrays.imag)),
     "itemsize": property(lambda self: self.dtype.itemsize, doc="The bytes in one element."),

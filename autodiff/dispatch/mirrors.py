@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from inspect import Parameter
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from autodiff import boundary
@@ -72,6 +72,15 @@ class _LibrarySubmodules:
         sys.modules[module.__name__] = importlib.import_module(module.__name__.removeprefix(PREFIX))
 
 
+def defines(module: str, name: str) -> bool:
+    """Whether the mirror of one of the library's modules has its own version of a name."""
+    try:
+        importlib.import_module(PREFIX + module)
+    except ImportError:
+        return False
+    return name in DEFINED.get(module, ())
+
+
 def stands_for(theirs: Function, *, always: bool = False) -> Callable[[Function], Function]:
     """Give a function the signature of the library's, which serves the calls that have no Tensor.
 
@@ -107,6 +116,24 @@ def stands_for(theirs: Function, *, always: bool = False) -> Callable[[Function]
         return function
 
     return decorate
+
+
+def reimported(module: ModuleType, **replacements: Any) -> SimpleNamespace:
+    """A copy of one of the library's Python modules, as if its imports had been changed to our mirrors."""
+    table = dict(vars(module))
+    for key, item in vars(module).items():
+        if isinstance(item, ModuleType) and item.__name__ in ("numpy", "numpy.linalg", "scipy.special"):
+            table[key] = importlib.import_module(PREFIX + item.__name__)
+        elif isinstance(item, FunctionType) and item.__globals__ is vars(module):
+            table[key] = with_globals(item, table)
+    table.update(replacements)
+    return SimpleNamespace(**table, __globals__=table)
+
+
+def with_globals(function: FunctionType, table: dict[str, Any]) -> FunctionType:
+    copy = FunctionType(function.__code__, table, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def is_default(value: Any, default: Any) -> bool:

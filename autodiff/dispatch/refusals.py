@@ -10,7 +10,10 @@ from tape.errors import GradientError
 from tape.recorder.log import thread
 from tape.recorder.tensor import Tensor
 
-INTO_NDARRAY = "a NumPy array cannot hold one. Write `a = a + t` in place of `a += t`, or make `a` with ad.zeros."
+INTO_NDARRAY = (
+    "a NumPy array cannot hold one. Write `import autodiff.numpy as np`, whose np.zeros and np.array make Tensors, "
+    "or `a = a + t` in place of `a += t`."
+)
 _PLAIN = frozenset({float, int, bool, complex, str, type(None), np.float64})
 
 
@@ -93,7 +96,3 @@ def refusal(name: str, why: str) -> GradientError:
         f"{name} would lose the gradient of a tensor that a tape is following: {why} "
         "To leave the gradient out on purpose, pass x.numpy()."
     )
-
-
-def no_counterpart(name: str) -> str:
-    return f"there is no `ad` function for {name}. Compose it from `ad` functions, or add it with ad.define_op."

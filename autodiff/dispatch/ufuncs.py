@@ -8,7 +8,8 @@ import scipy.special
 
 import autodiff
 from autodiff.arrays.writing import write_result
-from autodiff.dispatch.refusals import INTO_NDARRAY, followed, no_counterpart, on_values, refusal, write_on_values
+from autodiff.dispatch.advice import no_counterpart
+from autodiff.dispatch.refusals import INTO_NDARRAY, followed, on_values, refusal, write_on_values
 from autodiff.dispatch.ufunc_methods import METHODS, REDUCTIONS, Function
 from tape import ops
 from tape.ops import other_types

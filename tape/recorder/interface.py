@@ -47,6 +47,7 @@ class ArrayInterface:
 
     real: Tensor
     imag: Tensor
+    flat: Any
     itemsize: int
     nbytes: int
 

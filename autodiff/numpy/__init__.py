@@ -1,0 +1,22 @@
+"""NumPy with Tensors: write `import autodiff.numpy as np` in place of `import numpy as np`.
+
+A new array of floats is a Tensor, so it can be filled in a loop. Whatever needs no gradient is NumPy's own.
+"""
+
+import typing as _typing
+
+import numpy as _numpy
+
+from autodiff.dispatch.counterparts import numpy_functions as _numpy_functions
+from autodiff.dispatch.mirrors import mirror as _mirror
+from autodiff.numpy import _construction, _histograms, _polynomials
+
+_ours = _numpy_functions(_numpy) | {
+    name: getattr(module, name) for module in (_construction, _histograms, _polynomials) for name in module.__all__
+}
+globals().update(_ours)
+_mirror(__name__, _ours)
+
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Any: ...
