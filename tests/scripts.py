@@ -13,7 +13,7 @@ import autodiff as ad
 
 X = np.array([0.31, 0.74, 0.52, 0.18, 0.93, 0.66])
 DIRECTION = np.array([0.7, -0.4, 0.9, 0.5, -0.6, 0.3])
-SUBMODULES = "stats special spatial interpolate integrate sparse linalg optimize signal ndimage fft".split()
+SUBMODULES = ["stats", "special", "spatial", "interpolate", "integrate", "sparse", "linalg", "optimize", "signal", "ndimage", "fft"]
 _rng = np.random.default_rng(0)
 CONSTANTS = {
     "T": np.linspace(0.0, 1.0, 6),  # a grid
@@ -35,7 +35,9 @@ def function_of(source, prefix):
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     scope = {name: importlib.import_module(f"{prefix}scipy.{name}") for name in SUBMODULES if name in names}
     scope |= CONSTANTS | {"np": importlib.import_module(prefix + "numpy")}
-    module = ast.parse("def f(x):\n pass\n" + "".join(f" {name} = {HELPERS[name]}\n" for name in HELPERS.keys() & names))
+    module = ast.parse(
+        "def f(x):\n pass\n" + "".join(f" {name} = {HELPERS[name]}\n" for name in HELPERS.keys() & names)
+    )
     module.body[0].body += [*tree.body[:-1], ast.Return(tree.body[-1].value)]
     exec(compile(ast.fix_missing_locations(module), "<lines>", "exec"), scope)
     return scope["f"]

@@ -44,6 +44,9 @@ def mirror(name: str, names: Iterable[str] | None = None) -> None:
         return table[key]
 
     offered = sorted({*ours, *getattr(library, "__all__", ())})
+    for key in offered:  # now, since jit would take a name that appears later for a change
+        if key in vars(library) and not isinstance(vars(library)[key], ModuleType):
+            table.setdefault(key, vars(library)[key])
     table.setdefault("__path__", [])  # a single file may stand for a package
     table.update(__getattr__=boundary.boundary(theirs), __all__=offered, __dir__=lambda: offered)
     if _LibrarySubmodules not in sys.meta_path:

@@ -1,10 +1,10 @@
 """Rules of the Bessel functions."""
 
-from math import factorial, pi, sqrt
+from math import factorial, inf, pi, sqrt
 from typing import Any
 
 from gradients.registry import Op, register_gradient
-from gradients.rules.slopes import fixed_first_input, slope
+from gradients.rules.slopes import fixed_first_input, promoted, slope
 from tape import ops
 from tape.ir.types import float64
 from tape.recorder.tensor import Tensor
@@ -18,10 +18,33 @@ _NEIGHBOURS = {
 }
 
 
+def _log_kv_by_order(v: Tensor, x: Tensor) -> Tensor:
+    """The mean of `t` under the density `exp(v * t - x * cosh(t))`, whose integral is `2 * kv(v, x)`.
+
+    It is the trapezoid rule on nodes around the peak, out to where the density has fallen by `exp(-40)`.
+    """
+    v, x = ops.cast(v, float64)[..., None], ops.cast(x, float64)[..., None]
+    size, at = ops.abs(ops.stop_gradient(v)), ops.stop_gradient(x)
+    radius, peak = ops.hypot(size, at), ops.asinh(ops.stop_gradient(v) / at)
+    outward = 2 * ops.asinh(ops.sqrt(20 / radius))
+    inward = ops.minimum(2 * ops.asinh(ops.sqrt(20 * (radius + size)) / at), 40 / size + ops.sqrt(80 / size))
+    offsets = ops.where(v < 0, -1.0, 1.0) * ((outward + inward) * (ops.cast(ops.iota(161), float64) / 160) - inward)
+    density = ops.exp(v * offsets - 2 * x * ops.sinh(peak + offsets / 2) * ops.sinh(offsets / 2))
+    return peak[..., 0] + ops.sum(density * offsets, -1) / ops.sum(density, -1)
+
+
+def _inputs_and_order_gradient(op: Op, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    if op.name not in ("BesselKv", "BesselKve"):
+        v, x = fixed_first_input(op)
+        return v, x, None
+    v, x = promoted(op)
+    return v, x, grad * ops.where(x == inf, 0, op.outputs[0] * _log_kv_by_order(v, x)) if op.needs[0] else None
+
+
 @register_gradient(*_NEIGHBOURS)
-def bessel(op: Op, grad: Tensor) -> tuple[None, Tensor]:
-    (v, x), (function, below, above) = fixed_first_input(op), _NEIGHBOURS[op.name]
-    return None, grad * (below / 2 * function(v - 1, x) + above / 2 * function(v + 1, x))
+def bessel(op: Op, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+    (v, x, by_order), (function, below, above) = _inputs_and_order_gradient(op, grad), _NEIGHBOURS[op.name]
+    return by_order, grad * (below / 2 * function(v - 1, x) + above / 2 * function(v + 1, x))
 
 
 def _i1_series_slope(x: Tensor) -> Tensor:
@@ -61,8 +84,9 @@ def i1e(op: Op, grad: Tensor) -> Tensor:
 
 
 @register_gradient("BesselIve", "BesselKve")
-def scaled_bessel(op: Op, grad: Tensor) -> tuple[None, Tensor]:
-    v, x = (ops.cast(operand, float64) for operand in fixed_first_input(op))
+def scaled_bessel(op: Op, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+    v, x, by_order = _inputs_and_order_gradient(op, grad)
+    v, x = ops.cast(v, float64), ops.cast(x, float64)
     function, sign = (ops.ive, 1) if op.name == "BesselIve" else (ops.kve, -1)
     recurrence = sign * ((function(v - 1, x) + function(v + 1, x)) / 2 - ops.sign(x) * function(v, x))
-    return None, grad * _scaled_slope(v, x, recurrence, second_kind=sign < 0)
+    return by_order, grad * _scaled_slope(v, x, recurrence, second_kind=sign < 0)

@@ -66,8 +66,12 @@ def _wide(op: Op) -> list[Tensor]:
 
 @register_gradient("Igamma", "Igammac")
 def gammainc(op: Op, grad: Tensor) -> Pair:
-    a, x = _wide(op)
+    by_a, by_x = gammainc_slopes(*_wide(op))
     grad = grad if op.name == "Igamma" else -grad
+    return grad * by_a, grad * by_x
+
+
+def gammainc_slopes(a: Tensor, x: Tensor) -> Pair:
     # The power keeps the derivatives of the density right at 0, and the logarithms keep it from overflowing.
     near, far = x ** (a - 1) * ops.exp(-x) * ops.rgamma(a), ops.exp((a - 1) * ops.log(x) - x - ops.gammaln(a))
     by_x = ops.where(x < 1, near, ops.where(x == inf, 0, far))
@@ -82,7 +86,7 @@ def gammainc(op: Op, grad: Tensor) -> Pair:
     # The lower tail is long for small `a`, so it is that of `a + 1`, plus the term by which the two differ.
     by_a = integral(density * ops.where(upper[..., None], (a[..., None] * excess + 1) / (-1 - s), t * excess))
     by_a += ops.where(upper, 0, ops.exp(a * log_x - x - scale) * (log_x - mean))
-    return grad * ops.where(edge, 0, by_a), grad * by_x
+    return ops.where(edge, 0, by_a), by_x
 
 
 def _lower_beta_slopes(a: Tensor, b: Tensor, logit: Tensor) -> Pair:
@@ -103,8 +107,11 @@ def _lower_beta_slopes(a: Tensor, b: Tensor, logit: Tensor) -> Pair:
 
 
 @register_gradient("Betainc")
-def betainc(op: Op, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    a, b, x = _wide(op)
+def betainc(op: Op, grad: Tensor) -> tuple[Tensor, ...]:
+    return tuple(grad * slope for slope in betainc_slopes(*_wide(op)))
+
+
+def betainc_slopes(a: Tensor, b: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     edge, scale = (x == 0) | (x == 1), ops.betaln(a, b)
     at_edge = x ** (a - 1) * (1 - x) ** (b - 1) * ops.exp(-scale)
     by_x = ops.where(edge, at_edge, ops.exp((a - 1) * ops.log(x) + (b - 1) * ops.log1p(-x) - scale))
@@ -113,4 +120,4 @@ def betainc(op: Op, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     flip, logit = x * (a + b + 2) > a + 1, ops.logit(ops.where(edge, 0.5, x))
     first, second = _lower_beta_slopes(ops.where(flip, b, a), ops.where(flip, a, b), ops.where(flip, -logit, logit))
     by_a, by_b = ops.where(flip, -second, first), ops.where(flip, -first, second)
-    return grad * ops.where(edge, 0, by_a), grad * ops.where(edge, 0, by_b), grad * by_x
+    return ops.where(edge, 0, by_a), ops.where(edge, 0, by_b), by_x

@@ -17,3 +17,4 @@ from tape.ops.shapes import *
 from tape.ops.signals import *
 from tape.ops.sorting import *
 from tape.ops.special import *
+from tape.ops.special_scipy import *

@@ -32,7 +32,7 @@ def boolean(dtype: np.dtype) -> np.dtype:
 
 def elementwise(
     name: str,
-    arity: int,
+    arity: int | None,
     compute: DtypeRule = promote,
     result: Callable[[np.dtype], np.dtype] | None = None,
     accepts: str = "buifc",

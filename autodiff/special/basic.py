@@ -1,4 +1,4 @@
-"""Special functions of real numbers, with the names and signatures of `scipy.special`."""
+"""Error, gamma and Bessel functions, entropies and the softmax."""
 
 import numbers
 from collections.abc import Callable
@@ -63,7 +63,7 @@ __all__ = [
 MAX_COMPILED_ORDER = 8  # up to here, polygamma has a kernel of its own for each order
 
 
-def _floats(*operands: Any) -> list[Tensor]:
+def floats(*operands: Any) -> list[Tensor]:
     return promoted(real_floating, *operands)
 
 
@@ -103,7 +103,7 @@ def expit(x: Any, /) -> Tensor:
 
 def log_expit(x: Any, /) -> Tensor:
     """`log(expit(x))`, accurate in both tails."""
-    return -softplus(-_floats(x)[0])
+    return -softplus(-floats(x)[0])
 
 
 def entr(x: Any, /) -> Tensor:
@@ -113,24 +113,24 @@ def entr(x: Any, /) -> Tensor:
 
 def kl_div(x: Any, y: Any, /) -> Tensor:
     """`rel_entr(x, y) - x + y`."""
-    x, y = _floats(x, y)
+    x, y = floats(x, y)
     return rel_entr(x, y) + ops.where((x < 0) | (y < 0) | ((y == 0) & (x > 0)), 0, y - x)
 
 
 def huber(delta: Any, r: Any, /) -> Tensor:
     """`r ** 2 / 2` up to `abs(r) == delta`, and linear beyond."""
-    delta, r = _floats(delta, r)
+    delta, r = floats(delta, r)
     return ops.where(delta < 0, inf, ops.where(abs(r) <= delta, 0.5 * r**2, delta * (abs(r) - 0.5 * delta)))
 
 
 def exp10(x: Any, /) -> Tensor:
     """`10 ** x`."""
-    return 10.0 ** _floats(x)[0]
+    return 10.0 ** floats(x)[0]
 
 
 def exprel(x: Any, /) -> Tensor:
     """`(exp(x) - 1) / x`, and 1 at 0."""
-    (x,) = _floats(x)
+    (x,) = floats(x)
     series = ops.horner(x, [1 / factorial(k + 1) for k in range(18 if x.dtype == float64 else 11)])
     return ops.where(abs(x) < 0.5, series, ops.where(x == inf, x, expm1(x) / x))
 
@@ -142,13 +142,13 @@ def _boxcox(logarithm: Tensor, lmbda: Tensor) -> Tensor:
 
 def boxcox(x: Any, lmbda: Any, /) -> Tensor:
     """`(x ** lmbda - 1) / lmbda`, which is smooth through `lmbda == 0`, where it is `log(x)`."""
-    x, lmbda = _floats(x, lmbda)
+    x, lmbda = floats(x, lmbda)
     return _boxcox(ops.log(x), lmbda)
 
 
 def boxcox1p(x: Any, lmbda: Any, /) -> Tensor:
     """`boxcox(1 + x, lmbda)`, accurate near 0."""
-    x, lmbda = _floats(x, lmbda)
+    x, lmbda = floats(x, lmbda)
     return _boxcox(log1p(x), lmbda)
 
 
@@ -159,7 +159,7 @@ def erfcx(x: Any, /) -> Tensor:
 
 def erfcinv(y: Any, /) -> Tensor:
     """The inverse of `erfc`."""
-    return ndtri(0.5 * _floats(y)[0]) * -sqrt(0.5)
+    return ndtri(0.5 * floats(y)[0]) * -sqrt(0.5)
 
 
 def digamma(x: Any, /) -> Tensor:
@@ -171,7 +171,7 @@ def polygamma(n: Any, x: Any) -> Tensor:
     """The derivative of `digamma` of the whole order `n`."""
     if isinstance(n, numbers.Integral) and 0 <= int(n) <= MAX_COMPILED_ORDER:
         return ops.polygamma(int(n), x)
-    (x,), n = _floats(x), ops.asarray(n, float64)
+    (x,), n = floats(x), ops.asarray(n, float64)
     higher = (2 * (n % 2) - 1) * gamma(n + 1) * ops.zeta(n + 1, x)
     return ops.where(n == 0, digamma(x), ops.cast(higher, x.dtype))
 
@@ -185,7 +185,7 @@ def multigammaln(a: Any, d: int) -> Tensor:
     """The logarithm of the gamma function of dimension `d`. It is NaN unless `a > (d - 1) / 2`."""
     if not isinstance(d, numbers.Real) or d != int(d) or d < 1:
         raise ValueError(f"the dimension d must be a positive whole number, not {d!r}")
-    (a,), d = _floats(a), int(d)
+    (a,), d = floats(a), int(d)
     total = ops.sum(gammaln(a[..., None] - ops.cast(ops.iota(d), a.dtype) / 2), -1)
     return total + ops.where(a > (d - 1) / 2, ops.constant(d * (d - 1) / 4 * log(pi), a.dtype), float("nan"))
 
@@ -202,13 +202,13 @@ k0e, k1e = _of_order(0, kve, "k0e"), _of_order(1, kve, "k1e")
 
 def yn(n: Any, x: Any, /) -> Tensor:
     """The Bessel function of the second kind and the whole order `n`."""
-    n, x = _floats(n, x)
+    n, x = floats(n, x)
     return yv(ops.trunc(ops.stop_gradient(n)), x)
 
 
 def kn(n: Any, x: Any, /) -> Tensor:
     """The modified Bessel function of the second kind and the whole order `n`."""
-    n, x = _floats(n, x)
+    n, x = floats(n, x)
     return kv(ops.trunc(ops.stop_gradient(n)), x)
 
 
