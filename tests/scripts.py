@@ -13,7 +13,19 @@ import autodiff as ad
 
 X = np.array([0.31, 0.74, 0.52, 0.18, 0.93, 0.66])
 DIRECTION = np.array([0.7, -0.4, 0.9, 0.5, -0.6, 0.3])
-SUBMODULES = ["stats", "special", "spatial", "interpolate", "integrate", "sparse", "linalg", "optimize", "signal", "ndimage", "fft"]
+SUBMODULES = [
+    "stats",
+    "special",
+    "spatial",
+    "interpolate",
+    "integrate",
+    "sparse",
+    "linalg",
+    "optimize",
+    "signal",
+    "ndimage",
+    "fft",
+]
 _rng = np.random.default_rng(0)
 CONSTANTS = {
     "T": np.linspace(0.0, 1.0, 6),  # a grid

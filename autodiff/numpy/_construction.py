@@ -20,7 +20,7 @@ __all__ = [
     "ndarray", "ogrid", "ones", "piecewise", "r_", "vectorize", "zeros",
 ]  # fmt: skip
 
-array, _broadcast_to, _moveaxis = map(numpy_function, (np.array, np.broadcast_to, np.moveaxis))
+array, _broadcast_to, _moveaxis = numpy_function(np.array), numpy_function(np.broadcast_to), numpy_function(np.moveaxis)
 
 
 def _allocator(theirs: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +29,7 @@ def _allocator(theirs: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(plain)(lambda *args, **kwargs: (traced if thread.log.tracing else plain)(*args, **kwargs))
 
 
-empty, full, ones, zeros = map(_allocator, (np.empty, np.full, np.ones, np.zeros))
+empty, full, ones, zeros = _allocator(np.empty), _allocator(np.full), _allocator(np.ones), _allocator(np.zeros)
 
 
 def _chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Tensor:
@@ -82,16 +82,16 @@ r_, c_ = _Indexer(np.r_, arrays.r_), _Indexer(np.c_, arrays.c_)
 mgrid, ogrid = _Indexer(np.mgrid, _Grid(sparse=False)), _Indexer(np.ogrid, _Grid(sparse=True))
 
 
-@functools.wraps(np.fromiter)
 def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, like: Any = None) -> Any:
+    """An array of what an iterable yields."""
     items = list(iter if count < 0 else islice(iter, count))
     if holds_tensors(items) and len(items) >= count:
         return array(items, np.dtype(dtype).base)
     return adopted(np.fromiter(items, dtype, count))
 
 
-@functools.wraps(np.apply_along_axis, updated=())
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
+    """`func1d` of each line along an axis, in a Python loop."""
     lines = _moveaxis(array(arr, copy=None, subok=True), axis, -1)
     outer, axis = lines.shape[:-1], axis % lines.ndim
     if 0 in outer:
@@ -101,8 +101,8 @@ def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any
     return _moveaxis(results, range(len(outer), results.ndim), range(axis, axis + inner))
 
 
-@functools.wraps(np.piecewise, updated=())
 def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
+    """For each element, the function or number whose condition is the last to hold. One more is the default."""
     if thread.log.tracing or thread.log.listeners:  # a function may close over a Tensor
         return arrays.piecewise(x, condlist, funclist, *args, **kw)
     return adopted(on_values(np.piecewise, (x, condlist, funclist, *args), kw, "piecewise", ""))

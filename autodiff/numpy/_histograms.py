@@ -21,8 +21,8 @@ def _is_count(bins: Any) -> bool:
 
 def _edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Tensor:
     if isinstance(bins, str):  # NumPy's rules choose only the number of bins
-        limits, given = (None if x is None else concrete(x) for x in (range, weights))
-        bins = len(np.histogram_bin_edges(concrete(a), bins, limits, given)) - 1
+        given: list[Any] = [None if x is None else concrete(x) for x in (range, weights)]
+        bins = len(np.histogram_bin_edges(concrete(a), bins, *given)) - 1
     if not _is_count(bins):
         edges = as_tensor(bins)
         if edges.ndim != 1:
@@ -39,7 +39,7 @@ def _edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Te
 
 def _binned(columns: list[Tensor], edges: list[Tensor], density: bool | None, weights: Any) -> Tensor:
     """Each axis has one more bin on either side, for what is out of range."""
-    shape, place = [len(e) + 1 for e in edges], 0
+    shape, place = [len(e) + 1 for e in edges], as_tensor(0)
     for x, e, size in zip(columns, edges, shape, strict=True):
         place = place * size + ops.searchsorted(e, x, "right") - ops.cast(x == e[-1], np.dtype(int))
     totals = arrays.bincount(place, weights, length=math.prod(shape)).reshape(shape)[(slice(1, -1),) * len(shape)]

@@ -131,10 +131,10 @@ class poly1d(HoldsTensors, np.poly1d):  # type: ignore[misc]
     def __call__(self, val: Any) -> Any:
         return super().__call__(val) if isinstance(val, np.poly1d) else _polyval(self.coeffs, val)
 
-    def deriv(self, m: int = 1) -> "poly1d":
+    def deriv(self, m: Any = 1) -> "poly1d":
         return poly1d(arrays.polyder(self.coeffs, m) if m <= self.order else [0.0])
 
-    def integ(self, m: int = 1, k: Any = 0) -> "poly1d":
+    def integ(self, m: Any = 1, k: Any = 0) -> "poly1d":
         return poly1d(arrays.polyint(self.coeffs, m, k))
 
     def __neg__(self) -> "poly1d":

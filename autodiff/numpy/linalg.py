@@ -23,7 +23,7 @@ def _is_real(a: Tensor, eigenvalues: Tensor) -> bool:
 
 def _eig(a: Any) -> Any:
     result = autodiff.linalg.eig(a := as_tensor(a))
-    return result._make(map(ops.real, result)) if _is_real(a, result.eigenvalues) else result
+    return autodiff.linalg.EigResult(*map(ops.real, result)) if _is_real(a, result.eigenvalues) else result
 
 
 def _eigvals(a: Any) -> Tensor:

@@ -49,7 +49,8 @@ def hypergeometric_series(xp: Any, *operands: Array, orders: tuple[int, ...]) ->
         factor[0] = 1
     total, value, magnitude = np.zeros((3, *x.shape))
     settled = sum(orders) + np.maximum(-np.min([*upper, lower], axis=0), 0)  # terms may vanish or jump until then
-    hopeless, term = settled > MAX_TERMS, np.zeros(x.shape)
+    hopeless = settled > MAX_TERMS
+    term: Array = 0.0
     for n in range(MAX_TERMS):
         before, term = term, prod(factor[-1] for factor in factors)
         total, value, magnitude = total + term, value + prod(factor[0] for factor in factors), magnitude + abs(term)

@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 import mpmath
 import numpy as np
 import pytest
