@@ -51,6 +51,7 @@ class Window(NamedTuple):
     source: Shape
     starts: tuple[Any, ...]  # the first position on each axis of the source: an integer, or a Tensor of one
     axes: tuple[tuple[int | None, int, int], ...]  # for each axis of the view: the source's axis, a length and a step
+    moving: frozenset[int] = frozenset()  # the source's axes whose start may change while the shape stays
 
     @property
     def shape(self) -> Shape:
@@ -63,7 +64,8 @@ class Window(NamedTuple):
         starts = []
         for axis, start in enumerate(self.starts):
             length, step = kept.get(axis, (INDEX, 1))
-            moves = length is INDEX or (type(start) is type(length) is int and step == 1 and start > 0)
+            slides = axis in self.moving and type(start) is type(length) is int and step == 1
+            moves = length is INDEX or (slides and length != self.source[axis])
             key.append(length if moves else (start, length, step))
             starts += [start] * moves
         return tuple(key), starts, sorted(kept)
@@ -96,7 +98,8 @@ class Window(NamedTuple):
                 starts[axis] = starts[axis] + start * step
         outer = [(None, 1, 1) if axis is None else self.axes[axis] for axis, _, _ in other.axes]
         axes = [(axis, length, a * b) for (axis, _, a), (_, length, b) in zip(outer, other.axes, strict=True)]
-        return Window(self.source, tuple(starts), tuple(axes))
+        moving = {axis for place in other.moving if (axis := self.axes[place][0]) is not None}
+        return Window(self.source, tuple(starts), tuple(axes), self.moving | moving)
 
 
 def _whole_key(shape: Shape) -> Key:
@@ -108,6 +111,7 @@ def selected(source: Shape, selection: Selection) -> Window:
     given = iter(selection.starts)
     starts: list[Any] = []
     axes: list[Any] = []
+    moving = set()
     for entry in selection.key:
         if entry is None:
             axes.append((None, 1, 1))
@@ -116,10 +120,12 @@ def selected(source: Shape, selection: Selection) -> Window:
         else:
             start, length, step = entry if type(entry) is tuple else (next(given), entry, 1)
             axes.append((len(starts), length, step))
+            if type(entry) is not tuple:
+                moving.add(len(starts))
             starts.append(start)
     for place, index in zip(selection.axes[::-1], selection.indices[::-1], strict=True):
         starts[axes.pop(place)[0]] = Tensor(index._value)
-    return Window(source, tuple(starts), tuple(axes))
+    return Window(source, tuple(starts), tuple(axes), frozenset(moving))
 
 
 def indexed(source: Shape, key: Any) -> Window:
