@@ -65,7 +65,7 @@ class Window(NamedTuple):
         for axis, start in enumerate(self.starts):
             length, step = kept.get(axis, (INDEX, 1))
             slides = axis in self.moving and type(start) is type(length) is int and step == 1
-            moves = length is INDEX or (slides and length != self.source[axis])
+            moves = length is INDEX or isinstance(start, Tensor) or (slides and length != self.source[axis])
             key.append(length if moves else (start, length, step))
             starts += [start] * moves
         return tuple(key), starts, sorted(kept)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tape.errors import hide_our_frames
 from tape.ops import arithmetic, keys, shapes, view_steps
-from tape.ops.aliasing import viewing
+from tape.ops.storage import viewing
 from tape.recorder import layout
 from tape.recorder.composite_cache import record_cached
 from tape.recorder.log import thread

@@ -36,7 +36,7 @@ class Tensor(ArrayInterface):
 
     _value: Value
     _origin: int  # the id of the first Value; 0 until the handle is first rebound
-    _storage: Any  # what it shares with its views or its base; None if it has neither. See `tape.ops.aliasing`.
+    _storage: Any  # what it shares with its views or its base; None if it has neither. See `tape.ops.storage`.
     _link: Any  # given a storage: how this view was taken, or None for the base
     _base: Any  # for a view whose base has been written: the base, which it then keeps alive
 

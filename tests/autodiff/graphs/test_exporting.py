@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from autodiff.graphs.reader import LOCAL_OPS
 from tape.ir.schema import SCHEMAS
 from tape.recorder.record import apply
 
@@ -99,7 +98,7 @@ def sampled(schema):
     return (lambda *xs: apply(schema, *xs, **attrs)), inputs
 
 
-SAMPLED = [name for name, schema in SCHEMAS.items() if name not in LOCAL_OPS and sampled(schema)]
+SAMPLED = [name for name, schema in SCHEMAS.items() if ad.op_schema(name).portable and sampled(schema)]
 
 
 @pytest.mark.parametrize("name", SAMPLED)
