@@ -22,7 +22,9 @@ from autodiff.pickles import *
 from autodiff.runtime.cancellation import *
 from autodiff.runtime.execution import *
 from autodiff.runtime.sharding import *
+from autodiff.segments import *
 from autodiff.structured import *
+from autodiff.transforms.associative_scan import *
 from autodiff.transforms.checkpoint import *
 from autodiff.transforms.control_flow import *
 from autodiff.transforms.grad import *
@@ -38,6 +40,7 @@ from gradients.registry import op_schema as op_schema
 from gradients.registry import register_gradient as register_gradient
 from tape.errors import GradientError as GradientError
 from tape.errors import TraceError as TraceError
+from tape.ops.sorting import top_k as top_k
 from tape.recorder.tensor import Tensor as Tensor
 from tape.variable import Variable as Variable
 

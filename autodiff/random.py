@@ -20,9 +20,10 @@ from tape import ops
 from tape.errors import TraceError
 from tape.ir.types import HALVES, KINDS, Shape, as_dtype, as_shape, broadcast_shapes, float32, float64, int64
 from tape.ops.nn import real_floating
-from tape.ops.random import random_bits, uint64
+from tape.ops.random import RANDOM_BINOMIAL, RANDOM_LOG_GAMMA, RANDOM_POISSON, random_bits, uint64
+from tape.ops.sorting import SEARCH_SORTED
 from tape.recorder.log import thread
-from tape.recorder.record import as_tensor
+from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor, on_host
 from tape.recorder.tracing import REUSED
 from tape.variable import Counter
@@ -59,7 +60,11 @@ def default_rng(seed: Any = None) -> "Generator":
 
 
 def _shape(size: Any, *parameters: Any) -> Shape:
-    own = broadcast_shapes(*[() if isinstance(x, int | float) else x.shape for x in parameters])
+    return _fitted(size, broadcast_shapes(*[() if isinstance(x, int | float) else x.shape for x in parameters]))
+
+
+def _fitted(size: Any, own: Shape) -> Shape:
+    """The shape of a draw whose parameters have the shape `own`."""
     shape = own if size is None else as_shape(size)
     if broadcast_shapes(shape, own) != shape:
         raise ValueError(f"parameters of shape {own} do not fit the size {shape}")
@@ -75,6 +80,15 @@ def _prepared(size: Any, dtype: Any, *parameters: Any) -> tuple[Any, ...]:
     if KINDS[dtype := as_dtype(dtype)] != "f":
         raise TypeError(f"this distribution gives floats, not {dtype}")
     return _shape(size, *parameters), dtype, *[ops.cast(x, dtype) if isinstance(x, Tensor) else x for x in parameters]
+
+
+def _wide(parameter: Any) -> Tensor:
+    return ops.cast(parameter, float64) if isinstance(parameter, Tensor) else ops.asarray(parameter, float64)
+
+
+def _positive(draws: Tensor, dtype: np.dtype, where: Any = True) -> Tensor:
+    """Draws in a dtype, with the smallest normal number for any that would underflow, so that logarithms are finite."""
+    return ops.cast(ops.maximum(draws, float(ml_dtypes.finfo(dtype).tiny) * where), dtype)
 
 
 def _high_word(a: Tensor, b: Tensor) -> Tensor:
@@ -202,6 +216,104 @@ class Generator:
         checked = check(a, lambda a: a > 0, "a must be positive")
         shape, dtype, a = _prepared(size, dtype, a)
         return checked(ops.expm1(self.standard_exponential(shape, dtype) / a))
+
+    def _log_gamma(self, name: str, a: Any, shape: Shape, zero: bool = False) -> Tensor:
+        """The logarithms of gamma draws, in float64. They are differentiable by implicit reparameterisation."""
+        requirement = f"{name} must be finite and {'not negative' if zero else 'positive'}"
+        checked = check(a, lambda a: ((a >= 0) if zero else (a > 0)) & (a < math.inf), requirement)
+        return checked(apply(RANDOM_LOG_GAMMA, self.state.draw(shape), _wide(a)))
+
+    def standard_gamma(self, shape: Any, size: Any = None, dtype: Any = None) -> Tensor:
+        """Floats from the gamma distribution of scale 1."""
+        return self.gamma(shape, size=size, dtype=dtype)
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None, *, dtype: Any = None) -> Tensor:
+        """Floats from the gamma distribution, whose mean is `shape * scale`."""
+        checked = check(scale, lambda scale: scale >= 0, "scale cannot be negative")
+        size, dtype, shape, scale = _prepared(size, dtype, shape, scale)
+        return checked(_positive(ops.exp(self._log_gamma("shape", shape, size, zero=True)), dtype, shape > 0) * scale)
+
+    def chisquare(self, df: Any, size: Any = None, *, dtype: Any = None) -> Tensor:
+        """Floats from the chi-square distribution with `df` degrees of freedom."""
+        size, dtype, df = _prepared(size, dtype, df)
+        return _positive(2 * ops.exp(self._log_gamma("df / 2", df / 2, size)), dtype)
+
+    def _log_mean_square(self, name: str, df: Any, shape: Shape) -> Tensor:
+        """The logarithm of a chi-square draw over its degrees of freedom."""
+        return self._log_gamma(f"{name} / 2", df / 2, shape) - ops.log(_wide(df) / 2)
+
+    def standard_t(self, df: Any, size: Any = None, *, dtype: Any = None) -> Tensor:
+        """Floats from Student's t distribution with `df` degrees of freedom."""
+        size, dtype, df = _prepared(size, dtype, df)
+        return ops.cast(ops.exp(-0.5 * self._log_mean_square("df", df, size)), dtype) * self.standard_normal(
+            size, dtype
+        )
+
+    def f(self, dfnum: Any, dfden: Any, size: Any = None, *, dtype: Any = None) -> Tensor:
+        """Floats from Fisher's F distribution."""
+        size, dtype, dfnum, dfden = _prepared(size, dtype, dfnum, dfden)
+        ratio = self._log_mean_square("dfnum", dfnum, size) - self._log_mean_square("dfden", dfden, size)
+        return ops.cast(ops.exp(ratio), dtype)
+
+    def beta(self, a: Any, b: Any, size: Any = None, *, dtype: Any = None) -> Tensor:
+        """Floats from the beta distribution. None rounds to 0 or 1, so their log densities are finite."""
+        size, dtype, a, b = _prepared(size, dtype, a, b)
+        draws = _positive(ops.sigmoid(self._log_gamma("a", a, size) - self._log_gamma("b", b, size)), dtype)
+        return ops.minimum(draws, 1 - float(ml_dtypes.finfo(dtype).epsneg))
+
+    def dirichlet(self, alpha: Any, size: Any = None, *, dtype: Any = None) -> Tensor:
+        """Vectors from the Dirichlet distribution, along the last axis of `alpha`. `size` is the shape before that."""
+        _, dtype, alpha = _prepared(None, dtype, as_tensor(alpha))
+        if not alpha.ndim:
+            raise ValueError(f"alpha needs a last axis of categories, and is {alpha.type}")
+        shape = _fitted(size, alpha.shape[:-1]) + alpha.shape[-1:]
+        return _positive(ops.softmax(self._log_gamma("alpha", alpha, shape)), dtype)
+
+    def poisson(self, lam: Any = 1.0, size: Any = None) -> Tensor:
+        """Counts from the Poisson distribution of mean `lam`."""
+        shape, _, lam = _prepared(size, float64, lam)
+        checked = check(lam, lambda lam: (lam >= 0) & (lam <= 2.0**62), "lam must be from 0 to 2 ** 62")
+        return checked(apply(RANDOM_POISSON, self.state.draw(shape), _wide(lam)))
+
+    def binomial(self, n: Any, p: Any, size: Any = None) -> Tensor:
+        """How many of `n` trials succeed, if each does with probability `p`."""
+        n, p = as_tensor(n), as_tensor(p)
+        counted = check(n, lambda n: (n >= 0) & (n % 1 == 0), "n must be a whole number that is not negative")
+        checked = check(p, lambda p: (p >= 0) & (p <= 1), "p must be from 0 to 1")
+        return counted(
+            checked(apply(RANDOM_BINOMIAL, self.state.draw(_shape(size, n, p)), ops.cast(n, int64), _wide(p)))
+        )
+
+    def negative_binomial(self, n: Any, p: Any, size: Any = None) -> Tensor:
+        """How many trials fail before `n` succeed, if each succeeds with probability `p`."""
+        checked = check(p, lambda p: (p > 0) & (p <= 1), "p must be above 0 and at most 1")
+        shape, _, n, p = _prepared(size, float64, n, p)
+        return checked(self.poisson(ops.exp(self._log_gamma("n", n, shape)) * ((1 - p) / p)))
+
+    def categorical(self, logits: Any, size: Any = None, *, axis: int = -1) -> Tensor:
+        """For each line of `logits` along an axis, an index with the probabilities `softmax(line)`.
+
+        The other axes are a batch. `size` is the shape of the result, to which they must broadcast.
+        """
+        logits = as_tensor(logits)
+        if not logits.ndim or logits.shape[normalize_axis_index(axis, logits.ndim)] == 0:
+            raise ValueError(f"logits need an axis with at least one class, and are {logits.type}")
+        real_floating(logits.type)
+        logits = ops.stop_gradient(logits if axis == -1 else ops.moveaxis(logits, axis, -1))
+        *batch, classes = logits.shape
+        shape = _fitted(size, tuple(batch))
+        requirement = "each line of logits needs one above -inf, and no NaN"
+        checked = check(logits, lambda logits: logits.max(-1) > -math.inf, requirement)
+        totals = ops.cumsum(ops.softmax(_wide(logits)), -1)
+        targets = self.random(shape) * ops.reshaped(ops.slice_along(totals, len(batch), classes - 1, 1), tuple(batch))
+        totals = ops.slice_along(totals, len(batch), 0, classes - 1)
+        if batch and (type(classes) is not int or classes <= 16 or shape == tuple(batch)):
+            return checked(ops.sum(totals <= ops.expand_dims(targets, -1), -1))
+        # Many draws from each line: search it, with the batch's axes first.
+        lines = [a for a, n in enumerate(batch, len(shape) - len(batch)) if n != 1]
+        totals = ops.reshaped(totals, (*[shape[a] for a in lines], classes - 1))
+        found = apply(SEARCH_SORTED, totals, ops.moveaxis(targets, lines, range(len(lines))), side="right")
+        return checked(ops.moveaxis(found, range(len(lines)), lines))
 
     def geometric(self, p: Any, size: Any = None) -> Tensor:
         """How many trials it takes to succeed once, if each succeeds with probability `p`."""

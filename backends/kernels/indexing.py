@@ -1,15 +1,19 @@
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from jax import lax
 
 from backends.numpy.plan import Write
 from backends.registry import NUMPY, XLA, Array, Bound, binder, kernel, require
 from tape.ir.schema import Signature
 from tape.ops.indexing import INDEX, Key, out_of_range
+
+MANY_VALUES = 1 << 14  # from here on, preparing a faster scatter takes less time than it saves
 
 
 def _fixed(entry: tuple[int, int, int]) -> slice:
@@ -153,40 +157,59 @@ def gather_on_xla(xp: Any, x: Array, *indices: Array, axis: int) -> Array:
     return x.at[(*[slice(None)] * axis, place)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _add_at(x: np.ndarray, key: tuple, values: Array) -> None:
-    if type(key[0]) is slice or not x.flags.c_contiguous or not x.size:
-        np.add.at(x, key, values)
+def _combine_at(ufunc: np.ufunc, x: np.ndarray, key: tuple, values: Array) -> None:
+    """`ufunc.at(x, key, values)`, which is itself ten times faster along one axis than along several."""
+    axis = sum(type(entry) is slice for entry in key)
+    if not x.flags.c_contiguous or not values.size or (axis and values.size < MANY_VALUES):
+        ufunc.at(x, key, values)
         return
-    rows, place = _merged(x, key, 0)
-    width = x.size // len(rows)  # `add.at` is ten times faster along one axis
-    flat = place if width == 1 else place.reshape(-1, 1) * width + np.arange(width)
-    np.add.at(x.reshape(-1), flat.reshape(-1), values.reshape(-1))
+    merged, place = _merged(x, key[axis:], axis)
+    rows, width = merged.shape[axis], math.prod(merged.shape[axis + 1 :])
+    if axis:
+        place = place.reshape(-1) + rows * np.arange(math.prod(x.shape[:axis]))[:, None]
+    place, lines = place.reshape(-1), x.reshape(-1, width)
+    if ufunc is np.add and x.dtype.char in "fd" and width > 3 and values.size >= max(MANY_VALUES, x.size // 4):
+        # A product with a sparse matrix adds whole rows at a time, five times faster.
+        entries = np.ones(place.size, x.dtype), place, np.arange(place.size + 1)
+        lines += scipy.sparse.csc_array(entries, (len(lines), place.size)) @ values.reshape(-1, width)
+    else:
+        flat = place if width == 1 else place[:, None] * width + np.arange(width)
+        ufunc.at(x.reshape(-1), flat.reshape(-1), values.reshape(-1))
 
 
-@binder("Scatter", backend=NUMPY, passes=4, library=True)
+def _overwrite(x: np.ndarray, place: tuple, values: Array) -> None:
+    x[place] = np.asarray(values, order="C")
+
+
+def _combiner(attrs: Mapping[str, Any]) -> np.ufunc | None:
+    """How a scatter's values meet what is there. With None, they replace it."""
+    if "largest" in attrs:
+        return np.maximum if attrs["largest"] else np.minimum
+    return np.add if attrs["add"] else None
+
+
+@binder("Scatter", "ScatterExtremum", backend=NUMPY, passes=4, library=True, halves=True)
 def scatter_on_numpy(xp: Any, signature: Signature) -> Any:
-    before = (slice(None),) * signature.attrs["axis"]
+    before, ufunc = (slice(None),) * signature.attrs["axis"], _combiner(signature.attrs)
 
     def locate(*indices: Array) -> tuple:
         # NumPy writes in memory order, so "last" means row-major only for contiguous indices.
         return before + tuple(np.asarray(index, order="C") for index in indices)
 
-    def write(x: np.ndarray, place: tuple, values: Array) -> None:
-        x[place] = np.asarray(values, order="C")
-
-    return Write(locate, _add_at if signature.attrs["add"] else write)
+    return Write(locate, _overwrite if ufunc is None else partial(_combine_at, ufunc))
 
 
-@kernel("Scatter", backend=XLA)
-def scatter_on_xla(xp: Any, x: Array, values: Array, *indices: Array, axis: int, add: bool) -> Array:
+@kernel("Scatter", "ScatterExtremum", backend=XLA, halves=True)
+def scatter_on_xla(xp: Any, x: Array, values: Array, *indices: Array, axis: int, **how: bool) -> Array:
     if values.size == 0 or x.size == 0:
         return x
-    merged, place = _merged(x, indices, axis)
-    if not add and place.ndim:  # XLA lets any write win, so send the others out of bounds
+    (merged, place), ufunc = _merged(x, indices, axis), _combiner(how)
+    if ufunc is None and place.ndim:  # XLA lets any write win, so send the others out of bounds
         place = xp.where(last_writes(xp, place.reshape(-1)).reshape(place.shape), place, merged.shape[axis])
     at = merged.at[(*[slice(None)] * axis, place)]
-    write = at.set if not add else at.max if x.dtype == bool else at.add
-    return write(values, mode="promise_in_bounds" if add else "drop", wrap_negative_indices=False).reshape(x.shape)
+    write = {None: at.set, np.add: at.max if x.dtype == bool else at.add, np.maximum: at.max, np.minimum: at.min}[ufunc]
+    mode = "drop" if ufunc is None else "promise_in_bounds"
+    return write(values, mode=mode, wrap_negative_indices=False).reshape(x.shape)
 
 
 @kernel("LastWrites", passes=20)

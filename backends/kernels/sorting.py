@@ -51,6 +51,31 @@ def argsort_on_xla(xp: Any, x: Array, *, axis: int) -> Array:
     return by_platform(by_bits, cpu=partial(_packed_argsort, xp, axis=axis) if _packs(x, axis) else None)(x)
 
 
+def _descending(x: np.ndarray) -> np.ndarray:
+    """The indices that sort the last axis from the largest down, with equal elements in their order."""
+    return x.shape[-1] - 1 - argsort_on_numpy(np, x[..., ::-1], axis=x.ndim - 1)[..., ::-1]
+
+
+@kernel("ArgTopK", backend=NUMPY, passes=8)
+def top_k_on_numpy(xp: Any, x: Array, *, k: int) -> Array:
+    length = x.shape[-1]
+    if x.size >= SHORT and 0 < 2 * k <= length:
+        # Partitioning values is vectorised. A line has more than `k` candidates only if the last place is tied.
+        places = np.flatnonzero(~(x < np.partition(x, length - k, -1)[..., length - k, None]))
+        if places.size * length == x.size * k:
+            places = places.reshape(-1, k)
+            order = _descending(x.take(places)) + np.arange(0, places.size, k)[:, None]
+            return (places.take(order) % length).reshape(*x.shape[:-1], k)
+    return _descending(x)[..., :k].copy()
+
+
+@kernel("ArgTopK", backend=XLA)
+def top_k_on_xla(xp: Any, x: Array, *, k: int) -> Array:
+    if x.dtype != np.float32:  # only that has a kernel of its own
+        return x.shape[-1] - 1 - argsort_on_xla(xp, x[..., ::-1], axis=x.ndim - 1)[..., ::-1][..., :k]
+    return lax.top_k(xp.where(x != x, np.nan, xp.where(x == 0, 0, x)), k)[1].astype(np.int64)  # it orders by the bits
+
+
 @kernel("SearchSorted", passes=10)
 def searchsorted(xp: Any, table: Array, values: Array, *, side: str) -> Array:
     if table.ndim == 1:

@@ -1,6 +1,6 @@
 from gradients.registry import Op, register_gradient
 from tape import ops
-from tape.ir.types import broadcast_shapes
+from tape.ir.types import HALVES, broadcast_shapes, float32
 from tape.ops.indexing import flat_places
 from tape.recorder.tensor import Tensor
 
@@ -38,3 +38,12 @@ def scatter(op: Op, grad: Tensor) -> Gradients:
         lasting = ops.last_writes(flat_places(indices, x.shape[axis:]))
         written = ops.where(ops.reshaped(lasting, shape + (1,) * (x.ndim - axis - len(indices))), written, 0)
     return ops.scatter(grad, ops.zeros_like(values), indices, axis), written, *[None] * len(indices)
+
+
+@register_gradient("ScatterExtremum")
+def scatter_extremum(op: Op, grad: Tensor) -> Gradients:
+    (x, values, *indices), (y,), axis = op.inputs, op.outputs, op.attrs["axis"]
+    stays, wins = (x == y) | (x != x), (values == ops.gather(y, indices, axis)) | (values != values)
+    counting = float32 if x.dtype in HALVES else x.dtype
+    share = grad / ops.scatter(ops.cast(stays, counting), ops.cast(wins, counting), indices, axis, add=True)
+    return ops.where(stays, share, 0), ops.where(wins, ops.gather(share, indices, axis), 0), *[None] * len(indices)

@@ -9,10 +9,11 @@ Slice and SliceUpdate do basic indexing. Their attr `key` has an entry for each 
 
 The position of an INDEX and the start of a length are inputs, so that changing them compiles nothing.
 
-Gather and Scatter index the axes from `axis` on, with one integer array each, already checked.
+Gather and the scatters index the axes from `axis` on, with one integer array each, already checked. Scatter writes or
+adds, and so is linear. ScatterExtremum keeps the larger or the smaller, and shares all but those traits with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from tape.ir.attrs import (
     TRUE,
     Attr,
 )
+from tape.ir.dependence import ALL, Reads
 from tape.ir.schema import Draw, Schema, Signature
 from tape.ir.types import HALVES, Shape, Type, bool_, broadcast_shapes, float32, int64, type_of
 from tape.ir.validation import NonNegative, need, need_integers
@@ -34,7 +36,16 @@ from tape.ops.shapes import Flags, align_batch, batch_size, moveaxis, reshaped, 
 from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor, from_numpy, on_host
 
-__all__ = ["checked_index", "gather", "last_writes", "scatter", "slice_", "slice_along", "slice_update"]
+__all__ = [
+    "checked_index",
+    "gather",
+    "last_writes",
+    "scatter",
+    "scatter_extremum",
+    "slice_",
+    "slice_along",
+    "slice_update",
+]
 
 INDEX = "index"
 Key = tuple[Any, ...]
@@ -51,7 +62,20 @@ def _written_type(x: Type, values: Type, part: Type) -> Type:
 
 
 def _batch_slice(inputs: Sequence[Tensor], batched: Flags, key: Key) -> Tensor:
-    return NotImplemented if any(batched[1:]) else slice_(inputs[0], ((0, inputs[0].shape[0], 1), *key), inputs[1:])
+    x, *starts = inputs
+    if not any(batched[1:]):
+        return slice_(x, ((0, x.shape[0], 1), *key), starts)
+    # One gather, over the axes up to the last that moves. The axes after it are sliced first.
+    size, entries = batch_size(inputs, batched), [entry for entry in key if entry is not None]
+    count = 1 + max(axis for axis, entry in enumerate(entries) if type(entry) is not tuple)
+    part = slice_(x, (*[(0, n, 1) for n in x.shape[: count + batched[0]]], *entries[count:]))
+    indices, given = [reshaped(iota(size), (size, *[1] * count))] * batched[0], iter(starts)
+    for axis, entry in enumerate(entries[:count]):
+        start, length, step = entry if type(entry) is tuple else (next(given), 1 if entry == INDEX else entry, 1)
+        if isinstance(start, Tensor):
+            start = reshaped(cast(start, int64), (*start.shape, *[1] * count))
+        indices.append(start + step * reshaped(iota(length), (length, *[1] * (count - 1 - axis))))
+    return reshaped(gather(part, indices), (size, *_slice_type(x.type, key=key).shape))
 
 
 def _batch_slice_update(inputs: Sequence[Tensor], batched: Flags, key: Key, add: bool) -> Tensor:
@@ -177,13 +201,15 @@ def _batch_gather(inputs: Sequence[Tensor], batched: Flags, axis: int) -> Tensor
     return moveaxis(gather(x, indices, axis), axis, 0)
 
 
-def _batch_scatter(inputs: Sequence[Tensor], batched: Flags, axis: int, add: bool) -> Tensor:
+def _batch_scatter(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], batched: Flags, axis: int, **how: bool
+) -> Tensor:
     size = batch_size(inputs, batched)
     x, values = with_batch(inputs[0], batched[0], size), with_batch(inputs[1], batched[1], size)
     if not any(batched[2:]):
-        return scatter(x, values, inputs[2:], axis + 1, add)
+        return function(x, values, inputs[2:], axis + 1, **how)
     x, indices = _by_example(x, inputs[2:], batched[2:], axis)
-    return moveaxis(scatter(x, moveaxis(values, 0, axis), indices, axis, add), axis, 0)
+    return moveaxis(function(x, moveaxis(values, 0, axis), indices, axis, **how), axis, 0)
 
 
 def _sample_gather(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
@@ -192,9 +218,9 @@ def _sample_gather(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
     return [x, *indices[: draw.choice([1, 2])]], {"axis": 1}
 
 
-def _sample_scatter(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
+def _sample_scatter(flag: str, draw: Draw) -> tuple[list[Any], dict[str, Any]]:
     (x, *indices), attrs = _sample_gather(draw)
-    return [x, draw.array(*gathered_shape(x.shape, indices, 1)), *indices], attrs | {"add": draw.choice([False, True])}
+    return [x, draw.array(*gathered_shape(x.shape, indices, 1)), *indices], attrs | {flag: draw.choice([False, True])}
 
 
 def _validate_gather(first: int, inputs: Sequence[Type], attrs: dict[str, Any], non_negative: NonNegative) -> None:
@@ -222,20 +248,34 @@ GATHER = Schema(
     index_bounds=partial(_gather_bounds, 1),
     sample=_sample_gather,
 )
-SCATTER = Schema(
-    "Scatter",
-    lambda x, values, *indices, axis, add: _written_type(x, values, _gather_type(x, *indices, axis=axis)),
-    kind="movement",
-    linear=[(0, 1)],
-    selects=True,
-    writes=True,
-    batch=_batch_scatter,
-    attrs={"axis": Attr("axis", 0), "add": FALSE},
-    validate=partial(_validate_gather, 2),
-    index_bounds=partial(_gather_bounds, 2),
-    exact=_is_overwrite,
-    sample=_sample_scatter,
-)
+
+
+def _scatter_schema(name: str, flag: str, default: Attr, function: Callable[..., Tensor], **traits: Any) -> Schema:
+    def infer(x: Type, values: Type, *indices: Type, axis: int, **how: bool) -> Type:
+        if x.kind == "c" and not traits.get("complex", True):
+            raise TypeError(f"complex numbers have no maximum or minimum, and this is {x}")
+        return _written_type(x, values, _gather_type(x, *indices, axis=axis))
+
+    return Schema(
+        name,
+        infer,
+        selects=True,
+        writes=True,
+        batch=partial(_batch_scatter, function),
+        attrs={"axis": Attr("axis", 0), flag: default},
+        validate=partial(_validate_gather, 2),
+        index_bounds=partial(_gather_bounds, 2),
+        sample=partial(_sample_scatter, flag),
+        **traits,
+    )
+
+
+def _extremum_depends(op: Signature) -> list[Reads]:
+    """An element depends on itself, and on any of the values that agree with it on the axes that are not indexed."""
+    (x, values, *indices), axis = op.inputs, op.attrs["axis"]
+    after = range(axis + len(indices), x.ndim)
+    by_values = (*range(axis), *[ALL] * (values.ndim - axis - len(after)), *after)
+    return [tuple(range(x.ndim)), by_values, *[(ALL,) * index.ndim for index in indices]]
 
 
 def gather(x: Tensor, indices: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -247,6 +287,19 @@ def scatter(x: Tensor, values: Tensor, indices: Sequence[Tensor], axis: int = 0,
     if add and x.dtype in HALVES and any(index.ndim for index in indices):  # float16 cannot count past 2,048
         return cast(scatter(cast(x, float32), cast(values, float32), indices, axis, add), x.dtype)
     return apply(SCATTER, x, values, *indices, axis=axis, add=add)
+
+
+def scatter_extremum(
+    x: Tensor, values: Tensor, indices: Sequence[Tensor], axis: int = 0, largest: bool = True
+) -> Tensor:
+    """`x` with each element replaced by the largest, or smallest, of itself and the values sent to it. NaN wins."""
+    return apply(SCATTER_EXTREMUM, x, values, *indices, axis=axis, largest=largest)
+
+
+SCATTER = _scatter_schema("Scatter", "add", FALSE, scatter, kind="movement", linear=[(0, 1)], exact=_is_overwrite)
+SCATTER_EXTREMUM = _scatter_schema(
+    "ScatterExtremum", "largest", TRUE, scatter_extremum, depends=_extremum_depends, complex=False
+)
 
 
 LAST_WRITES = Schema(

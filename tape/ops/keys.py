@@ -1,6 +1,8 @@
 """NumPy's indexing: `x[key]`, `x[key] = values` and `np.add.at`, in terms of slices, gathers and scatters."""
 
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from tape.errors import TraceError
 from tape.ir.symbolic_sizes import Size, slice_range
 from tape.ir.types import Shape, Type, broadcast_shapes
-from tape.ops.arithmetic import cast, where
+from tape.ops.arithmetic import cast, maximum, minimum, where
 from tape.ops.creation import asarray
 from tape.ops.indexing import (
     INDEX,
@@ -18,10 +20,12 @@ from tape.ops.indexing import (
     gathered_shape,
     out_of_range,
     scatter,
+    scatter_extremum,
     slice_,
     slice_update,
 )
 from tape.ops.shapes import expanded, moveaxis, reshaped
+from tape.ops.traced_windows import traced_window
 from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
 
@@ -32,7 +36,7 @@ class Selection(NamedTuple):
     """A key, split into a basic slice and the index arrays that then apply to some of its axes."""
 
     key: Key
-    starts: list[int]
+    starts: list[Any]  # integers, or Tensors of one
     shape: Shape  # of the slice
     axes: list[int]
     indices: list[Tensor]
@@ -89,13 +93,16 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor | np.ndarray) and item.dtype.kind == "b"
 
 
-def _slice_entry(item: slice, size: int, starts: list[int]) -> Any:
+def _slice_entry(item: slice, size: int, starts: list[Any]) -> Any:
     if item.start is item.stop is item.step is None:
         return 0, size, 1
     try:
         start, stop, step = item.indices(size)
-    except TraceError:  # an unknown size
-        return slice_range(item, size)
+    except TraceError:  # a placeholder, or an unknown size
+        if (window := traced_window(item, size)) is None:
+            return slice_range(item, size)
+        starts += window[:1] if window[1] else ()
+        return window[1] or (0, 0, 1)
     length = len(range(start, stop, step))
     if (
         length
@@ -129,7 +136,7 @@ def select(shape: Shape, key: Any) -> Selection:
         items.append(Ellipsis)
 
     entries: list[Any] = []
-    starts: list[int] = []
+    starts: list[Any] = []
     sliced: list[int] = []
     axes: list[int] = []
     arrays: list[Any] = []
@@ -230,9 +237,22 @@ def written(x: Tensor, key: Any, values: Any, add: bool = False) -> Tensor:
     selection = select(x.shape, key)
     if not selection.indices:
         return slice_update(x, fitted(values, x, selection.shape), selection.key, selection.starts, add)
+    return _scattered(x, selection, values, partial(scatter, add=add))
+
+
+def with_extremum(x: Tensor, key: Any, values: Any, largest: bool) -> Tensor:
+    """What `x` becomes after `np.maximum.at(x, key, values)`, or `np.minimum.at`."""
+    selection = select(x.shape, key)
+    if selection.indices:
+        return _scattered(x, selection, values, partial(scatter_extremum, largest=largest))
+    part = (maximum if largest else minimum)(selected_part(x, selection), fitted(values, x, selection.shape))
+    return slice_update(x, part, selection.key, selection.starts)
+
+
+def _scattered(x: Tensor, selection: Selection, values: Any, function: Callable[..., Tensor]) -> Tensor:
     part, axis = _arranged(x, selection)
     values = fitted(values, x, gathered_shape(part.shape, selection.indices, axis))
-    part = scatter(part, values, selection.indices, axis, add)
+    part = function(part, values, selection.indices, axis)
     if not selection.adjacent:
         part = moveaxis(part, range(len(selection.axes)), selection.axes)
     return part if _is_whole(x, selection.key) else slice_update(x, part, selection.key, selection.starts)

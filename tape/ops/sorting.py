@@ -1,21 +1,22 @@
 """Sorting and searching. Both give indices, so gradients flow through the gather that follows."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tape.ir.attrs import LAST_AXIS, Attr
-from tape.ir.schema import Schema
+from tape.ir.attrs import LAST_AXIS, SIZE, Attr
+from tape.ir.schema import Draw, Schema
 from tape.ir.types import Type, int64, promote, type_of
 from tape.ir.validation import NonNegative, need
 from tape.ops.regions import flip, picked
-from tape.ops.shapes import Flags, batch_size, reshaped, with_batch
+from tape.ops.shapes import Flags, batch_size, moveaxis, reshaped, with_batch
 from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor
 
-__all__ = ["argsort", "searchsorted", "sort"]
+__all__ = ["argsort", "searchsorted", "sort", "top_k"]
 
 KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 
@@ -56,6 +57,44 @@ def sort(
     """`x` sorted along an axis. Equal elements keep their order, and each gets the gradient of its place."""
     x, axis = lines(x, axis)
     return picked(x, argsort(x, axis, kind, descending=descending), axis)
+
+
+def _top_type(x: Type, *, k: int) -> Type:
+    if x.kind == "c":
+        raise TypeError(f"complex numbers have no largest, and this is {x}")
+    if not x.ndim or k < 0 or (type(x.shape[-1]) is int and k > x.shape[-1]):
+        raise ValueError(f"k must be from 0 to the length of the axis, and is {k} for lines of shape {x.shape[-1:]}")
+    return type_of((*x.shape[:-1], k), int64)
+
+
+def _sample_top(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
+    k = draw.size()
+    return [draw.array(draw.size(), k + draw.size())], {"k": k}
+
+
+ARG_TOP_K: Schema = Schema(
+    "ArgTopK",
+    _top_type,
+    arity=1,
+    differentiable=False,
+    batch=lambda inputs, batched, k: apply(ARG_TOP_K, inputs[0], k=k),
+    attrs={"k": SIZE},
+    sample=_sample_top,
+    complex=False,
+)
+
+
+def top_k(x: Any, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
+    """The `k` largest elements along an axis, largest first, and their indices.
+
+    Of equal elements the earlier comes first, and NaN counts as largest.
+    """
+    x, axis = lines(x, operator.index(axis))
+    if axis == x.ndim - 1:
+        indices = apply(ARG_TOP_K, x, k=operator.index(k))
+    else:
+        indices = moveaxis(apply(ARG_TOP_K, moveaxis(x, axis, -1), k=operator.index(k)), -1, axis)
+    return picked(x, indices, axis), indices
 
 
 def _search_type(table: Type, values: Type, *, side: str) -> Type:

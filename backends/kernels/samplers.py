@@ -1,0 +1,249 @@
+"""The samplers that need rejection. Each element stretches its own 64 random bits into as many as it turns out to need.
+
+So a draw does not depend on its neighbours, on the backend's way of looping, or on how it is batched.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.scipy.special
+import numpy as np
+import scipy.special
+from jax import lax
+
+from backends.kernels.special_gamma import polygamma
+from backends.registry import Array, kernel
+from tape.ops.elementwise import horner
+from tape.ops.random import LOG_GAMMA_SLOPE, RANDOM_BINOMIAL, RANDOM_LOG_GAMMA, RANDOM_POISSON
+
+SMALL_MEAN = 10  # below this, counts come from inverting the distribution function
+LARGE_SHAPE = 16  # from this on, the slope of a gamma draw comes from its expansion in 1 / shape
+UNROLLED = 8  # terms of a series between two tests of whether it has converged
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _uniform(xp: Any, bits: Array, index: Any) -> Array:
+    """Number `index` of the stream of floats in (0, 1) that the bits seed: Steele, Lea and Flood's SplitMix64."""
+    z = bits + xp.asarray(index + 1, np.uint64) * GOLDEN
+    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    return ((z >> 11) | 1).view(np.int64).astype(np.float64) * 2.0**-53  # its last mixing step is for the low bits
+
+
+def _part(x: Array, places: Array) -> Array:
+    return x[places] if x.ndim else x
+
+
+def _flat(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A kernel whose operands broadcast, from one that takes vectors of one length. Parameters may also be scalars."""
+
+    def flattening(xp: Any, *operands: Array) -> Array:
+        shape = xp.broadcast_shapes(*[x.shape for x in operands])
+        first, *others = operands
+        others = [x.reshape(()) if x.size == 1 else xp.broadcast_to(x, shape).ravel() for x in others]
+        return function(xp, xp.broadcast_to(first, shape).ravel(), *others).reshape(shape)
+
+    return flattening
+
+
+def _piecewise(xp: Any, flags: Array, if_true: Callable[..., Array], if_false: Callable[..., Array], *xs: Array) -> Any:
+    """Each function takes `(xp, *xs)`. It must end soon, whatever it returns, on elements that are the other's."""
+    if xp is not np:
+        first = lax.cond(flags.any(), lambda: if_true(xp, *xs), lambda: xp.zeros(xs[0].shape))
+        return lax.cond(flags.all(), lambda: first, lambda: xp.where(flags, first, if_false(xp, *xs)))
+    if flags.all() or not flags.any():
+        return (if_true if flags.all() else if_false)(np, *xs)
+    result = np.empty(xs[0].shape)
+    for places, function in ((np.flatnonzero(flags), if_true), (np.flatnonzero(~flags), if_false)):
+        result[places] = function(np, *[_part(x, places) for x in xs])
+    return result
+
+
+def _while(xp: Any, keep_going: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    if xp is not np:
+        return lax.while_loop(keep_going, body, state)
+    while keep_going(state):
+        state = body(state)
+    return state
+
+
+def _first_accepted(xp: Any, propose: Callable[..., tuple[Array, Array]], bits: Array, *parameters: Array) -> Array:
+    """`propose(u, v, *parameters)` turns two uniform numbers into a candidate, and says whether it is rejected."""
+
+    def attempt(number: Any, bits: Array, *parameters: Array) -> tuple[Array, Array]:
+        return propose(_uniform(xp, bits, 2 * number + 1), _uniform(xp, bits, 2 * number + 2), *parameters)
+
+    if xp is np:
+        result, rejected = attempt(0, bits, *parameters)
+        places, number = np.flatnonzero(rejected), 1
+        while places.size:
+            result[places], rejected = attempt(number, *[_part(x, places) for x in (bits, *parameters)])
+            places, number = places[rejected], number + 1
+        return result
+
+    def again(state: tuple[Any, Array]) -> tuple[Any, Array]:
+        candidate, rejected = attempt(state[0], bits, *parameters)
+        return state[0] + 1, xp.where(state[1] == -np.inf, xp.where(rejected, -np.inf, candidate), state[1])
+
+    # No candidate that is accepted is -inf. With one array to carry, XLA makes each round one pass.
+    return lax.while_loop(lambda state: (state[1] == -np.inf).any(), again, (0, xp.full(bits.shape, -np.inf)))[1]
+
+
+@kernel(RANDOM_LOG_GAMMA, passes=80)
+@_flat
+def log_gamma(xp: Any, bits: Array, shape: Array) -> Array:
+    """Marsaglia and Tsang, "A simple method for generating gamma variables"."""
+    special = scipy.special if xp is np else jax.scipy.special
+
+    def propose(u: Array, v: Array, d: Array, c: Array) -> tuple[Array, Array]:
+        normal = special.ndtri(u)
+        step = c * normal
+        log_cube = 3 * xp.log1p(step)
+        bound = 0.5 * normal * normal + d * (log_cube - step * (3 + step * (3 + step)))
+        return log_cube, (step <= -1) | (xp.log(v) > bound)
+
+    small = shape < 1  # then it is a draw for `shape + 1`, times a power of a uniform number
+    d = xp.where(small, xp.abs(shape) + 1, shape) - 1 / 3
+    result = xp.log(d) + _first_accepted(xp, propose, bits, d, 1 / (3 * xp.sqrt(d)))
+    if xp is np and not small.any():
+        return result
+    return result + xp.where(small, xp.log(_uniform(xp, bits, 0)) / shape, 0)
+
+
+def _slope_by_series(xp: Any, y: Array, shape: Array) -> Array:
+    """The sum over n of `(digamma(shape + n + 1) - y) * x ** n / (shape * ... * (shape + n))`, where `x = exp(y)`."""
+    x = xp.where(shape < LARGE_SHAPE, xp.minimum(xp.exp(y), 200), 0)  # no draw is so large
+
+    def add_terms(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        denominator, term, digamma, total = state
+        for _ in range(UNROLLED):
+            denominator = denominator + 1
+            reciprocal = 1 / denominator
+            term, digamma = term * x * reciprocal, digamma + reciprocal
+            total = total + term * (digamma - y)
+        return denominator, term, digamma, total
+
+    digamma = polygamma(xp, shape + 1, order=0)
+    first = shape, xp.ones_like(y), digamma, digamma - y
+    return _while(xp, lambda state: (state[1] > 1e-14).any(), add_terms, first)[3] / shape
+
+
+@functools.cache
+def _slope_expansion(orders: int = 10, degree: int = 20) -> list[list[float]]:
+    """The Taylor coefficients in `u = y - log(shape)` of g[1], g[2], ..., where the slope is sum(g[k] / shape**(k+1)).
+
+    The slope's differential equation in `u` gives `g[0] = u / expm1(u)`, and `g[k] * expm1(u) = g[k-1]' + constant`,
+    where the constant makes the right side zero at `u = 0`.
+    """
+    length = degree + 2 * orders
+    first = scipy.special.bernoulli(length) / scipy.special.factorial(np.arange(length + 1))
+    rows, g = [], first
+    for k in range(orders):
+        g = np.convolve((g * np.arange(len(g)))[2:], first)[: len(g) - 2]
+        rows.append(g[: degree - 2 * k + 1].tolist())
+    return rows
+
+
+def _slope_by_expansion(xp: Any, y: Array, shape: Array) -> Array:
+    u, small, rows = y - xp.log(shape), 1 / shape, _slope_expansion()
+    columns = [horner(small, [0.0, *[row[n] for row in rows if n < len(row)]]) for n in range(len(rows[0]))]
+    corrections = functools.reduce(lambda total, column: total * u + column, columns[::-1])
+    return (xp.where(u == 0, 1, u / xp.expm1(u)) + corrections) * small
+
+
+@kernel(LOG_GAMMA_SLOPE, passes=200)
+@_flat
+def log_gamma_slope(xp: Any, y: Array, shape: Array) -> Array:
+    return _piecewise(xp, shape < LARGE_SHAPE, _slope_by_series, _slope_by_expansion, y, shape)
+
+
+def _inverted(xp: Any, bits: Array, first: Array, ratio: Callable[[Any], Array]) -> Array:
+    """The count at which probabilities that start at `first` and grow by `ratio(k)` add up to a uniform number."""
+    u = _uniform(xp, bits, 0)
+
+    def add_terms(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        k, probability, total, count = state
+        for _ in range(UNROLLED):
+            count = count + (u > total)
+            k = k + 1
+            probability = probability * ratio(k)
+            total = total + probability
+        return k, probability, total, count
+
+    def keep_going(state: tuple[Any, ...]) -> Array:
+        return ((u > state[2]) & (state[1] > 1e-20)).any()  # rounding may keep the total short of 1
+
+    return _while(xp, keep_going, add_terms, (0.0, first, first, xp.zeros(bits.shape)))[3]
+
+
+_STIRLING_ERRORS = np.array(
+    [0.0, *[math.lgamma(k + 1) - (k + 0.5) * math.log(k) + k - math.log(2 * math.pi) / 2 for k in range(1, 16)]]
+)
+
+
+def _log_poisson(xp: Any, k: Array, mean: Array) -> Array:
+    """The log probability of the count `k`, in Loader's form, whose terms do not cancel however large the mean."""
+    series = horner(1 / (k * k), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680]) / k
+    tabled = xp.take(_STIRLING_ERRORS, k.astype(np.int64), mode="clip")
+    deviance = k * xp.log1p((k - mean) / mean) - (k - mean)
+    return xp.where(k == 0, -mean, -deviance - 0.5 * xp.log(2 * math.pi * k) - xp.where(k < 16, tabled, series))
+
+
+def _hat(xp: Any, u: Array, a: Array, b: Array, mean: Array) -> tuple[Array, Array]:
+    """The candidate of Hörmann's transformed rejection, and the derivative of its transformation."""
+    inverse = 1 / xp.minimum(u, 1 - u)
+    return xp.floor((2 * a * inverse + b) * (u - 0.5) + mean), a * inverse * inverse + b
+
+
+def _small_poisson(xp: Any, bits: Array, mean: Array) -> Array:
+    mean = xp.where(mean < SMALL_MEAN, xp.maximum(mean, 0), 0)
+    return _inverted(xp, bits, xp.exp(-mean), lambda k: mean / k)
+
+
+def _large_poisson(xp: Any, bits: Array, mean: Array) -> Array:
+    """Hörmann, "The transformed rejection method for generating Poisson random variables"."""
+
+    def propose(u: Array, v: Array, mean: Array, b: Array) -> tuple[Array, Array]:
+        k, slope = _hat(xp, u, 0.02483 * b - 0.059, b, mean + 0.43)
+        return k, (k < 0) | (xp.log(v * (1.1239 + 1.1328 / (b - 3.4)) / slope) > _log_poisson(xp, k, mean))
+
+    mean = xp.where(mean < 2.0**63, xp.maximum(mean, SMALL_MEAN), SMALL_MEAN)
+    return _first_accepted(xp, propose, bits, mean, 0.931 + 2.53 * xp.sqrt(mean))
+
+
+@kernel(RANDOM_POISSON, passes=100)
+@_flat
+def poisson(xp: Any, bits: Array, mean: Array) -> Array:
+    return _piecewise(xp, mean < SMALL_MEAN, _small_poisson, _large_poisson, bits, mean).astype(np.int64)
+
+
+def _small_binomial(xp: Any, bits: Array, n: Array, p: Array) -> Array:
+    p = xp.where(n * p < SMALL_MEAN, p, 0)
+    odds = p / (1 - p)
+    return xp.minimum(_inverted(xp, bits, xp.exp(n * xp.log1p(-p)), lambda k: odds * (n + 1 - k) / k), n)
+
+
+def _large_binomial(xp: Any, bits: Array, n: Array, p: Array) -> Array:
+    """Hörmann, "The generation of binomial random variates"."""
+
+    def log_weight(k: Array, n: Array, p: Array) -> Array:
+        return _log_poisson(xp, k, n * p) + _log_poisson(xp, n - k, n * (1 - p))
+
+    def propose(u: Array, v: Array, n: Array, p: Array, spread: Array, at_mode: Array) -> tuple[Array, Array]:
+        b = 1.15 + 2.53 * spread
+        k, slope = _hat(xp, u, 0.0248 * b + 0.01 * p - 0.0873, b, n * p + 0.5)
+        return k, (k < 0) | (k > n) | (xp.log(v * (2.83 + 5.1 / b) * spread / slope) > log_weight(k, n, p) - at_mode)
+
+    suited = n * p >= SMALL_MEAN
+    n, p = xp.where(suited, n, 2.0 * SMALL_MEAN), xp.where(suited, p, 0.5)
+    return _first_accepted(xp, propose, bits, n, p, xp.sqrt(n * p * (1 - p)), log_weight(xp.floor((n + 1) * p), n, p))
+
+
+@kernel(RANDOM_BINOMIAL, passes=120)
+@_flat
+def binomial(xp: Any, bits: Array, trials: Array, p: Array) -> Array:
+    n, rarer = xp.maximum(trials, 0).astype(np.float64), xp.maximum(xp.minimum(p, 1 - p), 0)
+    count = _piecewise(xp, n * rarer < SMALL_MEAN, _small_binomial, _large_binomial, bits, n, rarer).astype(np.int64)
+    return xp.where(p > 0.5, trials - count, count)
