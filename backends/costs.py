@@ -53,6 +53,7 @@ def _op_saving(signature: Signature) -> float:
         return kernel.passes * (NUMPY_CALL + ACCELERATOR_BYTE * sum(sizes))
     hand_off = XLA_PRODUCT if schema is MATMUL and sum(sizes) > PRODUCT_BYTES else 0
     traffic = 0 if kernel.library else min(kernel.passes, MAX_PASSES) * max(sum(sizes) - CACHED_BYTES, 0)
+    traffic += kernel.scratch(signature) if kernel.scratch else 0
     return kernel.passes * NUMPY_CALL + NUMPY_BYTE * traffic - hand_off
 
 

@@ -38,6 +38,7 @@ class Kernel:
         halves: it takes float16 and bfloat16 as they are.
         host: it is Python code, which an XLA program has to call back.
         library: XLA is no faster on a large array, as when both call LAPACK.
+        scratch: `(signature)` to the bytes of its temporaries on NumPy, if those can dwarf its operands.
         range_check: it fails just when it would on the least or the greatest element of its one operand, on either
             backend. A device can then report the failure later, from those two.
     """
@@ -47,6 +48,7 @@ class Kernel:
     halves: bool = False
     host: bool = False
     library: bool = False
+    scratch: Callable[[Signature], int] | None = None
     range_check: bool = False
 
 
