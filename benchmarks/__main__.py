@@ -3,7 +3,7 @@
 import sys
 
 from benchmarks import report, workloads
-from benchmarks.contenders import CONTENDERS, GROUPS, READS_VALUES, WORKLOADS, subject
+from benchmarks.contenders import CONTENDERS, GROUPS, WORKLOADS, subject
 from benchmarks.report import duration, megabytes, ratio, table, times
 from benchmarks.timing import MILESTONES, measure_in_turns
 
@@ -61,7 +61,9 @@ def show(groups, results, agreements, contenders):
 
 def main(arguments=None):
     parser = report.parser(
-        __doc__ + " By default, all but the groups 'more' and 'hard'.", ["all", *GROUPS, *WORKLOADS], [*CONTENDERS]
+        __doc__ + " By default, all but the groups 'more', 'hard' and 'rough'.",
+        ["all", *GROUPS, *WORKLOADS],
+        [*CONTENDERS],
     )
     parser.add_argument("--scale", type=int, default=1, help="multiplies each batch or problem size")
     for flag, name in EXTRAS.items():
@@ -77,7 +79,7 @@ def main(arguments=None):
     }
     results, agreements = {}, {}
     for name in (name for names in groups.values() for name in names):
-        able = [c for c in contenders if not (CONTENDERS[c].traces and name in READS_VALUES)]
+        able = [c for c in contenders if name not in CONTENDERS[c].cannot]
         limit = options.limit * (8 if "torch.compile" in able else 1)  # it runs a C++ compiler
         arguments = {contender: (name, contender, options.scale, options.device) for contender in able}
         measured = measure_in_turns(subject, arguments, seconds=options.seconds, limit=limit)

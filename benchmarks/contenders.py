@@ -1,14 +1,15 @@
 """The ways to get a workload's value and gradient. Each maps (loss, params) to a function of a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from benchmarks import hard_workloads, libraries, more_workloads, workloads
+from benchmarks import hard_workloads, libraries, more_workloads, rough_workloads, workloads
 from benchmarks.timing import Subject
 
-GROUPS = workloads.GROUPS | more_workloads.GROUPS | hard_workloads.GROUPS
+GROUPS = workloads.GROUPS | more_workloads.GROUPS | hard_workloads.GROUPS | rough_workloads.GROUPS
 WORKLOADS = {workload.__name__: workload for group in GROUPS.values() for workload in group}
 READS_VALUES = {workload.__name__ for workload in GROUPS["dynamic"] + more_workloads.READS_VALUES}
+BEYOND_JAX = READS_VALUES | {workload.__name__ for workload in rough_workloads.WRITES_IN_PLACE}
 
 
 def _flat(value_and_grad, params):
@@ -71,16 +72,16 @@ def _jax(loss, params):
 class Contender(NamedTuple):
     library: Callable[[str], libraries.Library]
     step: Callable[..., Any]
-    traces: bool = False  # so it cannot run code that reads values
+    cannot: Collection[str] = ()  # the workloads that it is unable to run
 
 
 CONTENDERS = {
     "autodiff": Contender(libraries.autodiff, _eager),
-    "ad.jit": Contender(libraries.autodiff, _jit, traces=True),
+    "ad.jit": Contender(libraries.autodiff, _jit, READS_VALUES),
     "tape": Contender(libraries.autodiff, _tape),
     "torch": Contender(libraries.pytorch, _torch),
     "torch.compile": Contender(libraries.pytorch, _torch_compile),
-    "jax.jit": Contender(libraries.jax, _jax, traces=True),
+    "jax.jit": Contender(libraries.jax, _jax, BEYOND_JAX),
 }
 
 

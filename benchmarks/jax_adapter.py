@@ -17,6 +17,11 @@ def _attention(q, k, v, causal=False):
     return jnp.swapaxes(jax.nn.dot_product_attention(q, k, v, is_causal=causal), -2, -3)
 
 
+def _conv(x, w, stride=1, padding="SAME", groups=1):
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, w, (stride, stride), padding, None, None, layout, groups)
+
+
 def _max_pool(x, window):
     return lax.reduce_window(x, -jnp.inf, lax.max, (1, window, window, 1), (1, window, window, 1), "VALID")
 
@@ -28,7 +33,7 @@ def _cross_entropy(logits, labels):
 nn = SimpleNamespace(
     attention=_attention,
     bias_add=jnp.add,
-    conv=lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")),
+    conv=_conv,
     gelu=lambda x: jax.nn.gelu(x, approximate=False),
     layer_norm=lambda x, scale, bias: jax.nn.standardize(x, epsilon=1e-5) * scale + bias,
     log_sigmoid=jax.nn.log_sigmoid,

@@ -9,13 +9,14 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
 
 MILESTONES = (1, 30, 1000)
 TURNS = 15
+CLOCKS = {"wall": perf_counter, "cpu": process_time}
 PATIENCE = 5  # how many times `seconds` to wait for a call to leave NumPy
 
 
@@ -50,6 +51,16 @@ def peak_memory() -> int:
     if status.exists():  # on Linux, getrusage would count the parent's peak too
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def best_time(call: Callable[[], Any], seconds: float, clock: Callable[[], float] = perf_counter) -> float:
+    """The time of the fastest call in about this many seconds, and in at least three calls."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        before = clock()
+        call()
+        times.append(clock() - before)
+    return min(times)
 
 
 def _turn(subject: Subject, seconds: float, times: list[float]) -> float:

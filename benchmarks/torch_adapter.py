@@ -19,14 +19,34 @@ def roll(x, shift, axis):
     return torch.roll(x, shift, axis)
 
 
-def _conv(x, w):
+def flip(x, axis):
+    return torch.flip(x, (axis,))
+
+
+def sort(x, axis=-1):
+    return torch.sort(x, dim=axis, stable=True).values
+
+
+def var(x, axis):
+    return torch.var(x, axis, correction=0)
+
+
+def take(x, indices, axis):
+    return torch.index_select(x, axis, indices)
+
+
+def _conv(x, w, stride=1, padding="SAME", dilation=1, groups=1):
+    """With a stride, "SAME" gives the same shapes as autodiff's, but may place the zeros differently."""
+    margins = [dilation * (size // 2) * (padding == "SAME") for size in w.shape[:-2]]
+    if x.ndim == 3:
+        return F.conv1d(x.mT, w.permute(2, 1, 0), None, stride, margins, dilation, groups).mT
     # Permuting NHWC gives a channels-last view, which is the faster layout for both convolution and pooling.
     w = w.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
-    return F.conv2d(x.permute(0, 3, 1, 2), w, padding=(w.shape[2] // 2, w.shape[3] // 2)).permute(0, 2, 3, 1)
+    return F.conv2d(x.permute(0, 3, 1, 2), w, None, stride, margins, dilation, groups).permute(0, 2, 3, 1)
 
 
-def _max_pool(x, window):
-    return F.max_pool2d(x.permute(0, 3, 1, 2), window).permute(0, 2, 3, 1)
+def _pooling(function):
+    return lambda x, window, stride=None: function(x.permute(0, 3, 1, 2), window, stride).permute(0, 2, 3, 1)
 
 
 def _cross_entropy(logits, labels):
@@ -37,13 +57,14 @@ def _cross_entropy(logits, labels):
 
 nn = SimpleNamespace(
     attention=lambda q, k, v, causal=False: F.scaled_dot_product_attention(q, k, v, is_causal=causal),
+    avg_pool=_pooling(F.avg_pool2d),
     bias_add=torch.add,
     conv=_conv,
     gelu=F.gelu,
     layer_norm=lambda x, scale, bias: F.layer_norm(x, x.shape[-1:], scale, bias),
     log_sigmoid=F.logsigmoid,
     log_softmax=lambda x, axis=-1: torch.log_softmax(x, axis),
-    max_pool=_max_pool,
+    max_pool=_pooling(F.max_pool2d),
     relu=torch.relu,
     sigmoid=torch.sigmoid,
     sigmoid_cross_entropy=lambda logits, labels: F.binary_cross_entropy_with_logits(logits, labels, reduction="none"),
@@ -51,4 +72,4 @@ nn = SimpleNamespace(
     softplus=F.softplus,
     sparse_softmax_cross_entropy=_cross_entropy,
 )
-special = SimpleNamespace(logsumexp=torch.logsumexp, gammaln=torch.lgamma)
+special = SimpleNamespace(**vars(torch.special))

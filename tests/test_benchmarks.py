@@ -10,7 +10,7 @@ import pytest
 import autodiff as ad
 from benchmarks import __main__ as runner
 from benchmarks import jax_adapter, report, workloads
-from benchmarks.contenders import READS_VALUES, WORKLOADS
+from benchmarks.contenders import BEYOND_JAX, WORKLOADS
 from benchmarks.timing import Measurement, disagreement, measure_apart
 
 
@@ -31,7 +31,7 @@ def test_a_workloads_gradient_is_the_slope_of_its_loss(name):
         np.testing.assert_allclose(slope, (above - below).item() / 2e-8, rtol=2e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - READS_VALUES))
+@pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - BEYOND_JAX))
 def test_the_jax_adapter_has_every_name_that_a_workload_calls(name):
     loss, params, batches = WORKLOADS[name](jax_adapter)
     with jax.enable_x64(True):
