@@ -44,7 +44,7 @@ def _op_saving(signature: Signature) -> float:
     if kernel.host:
         return -XLA_CALLBACK
     if signature.graphs:
-        steps = WHILE_STEPS if schema is WHILE else signature.attrs.get("length", 1)
+        steps = WHILE_STEPS if schema is WHILE else signature.attrs.get("length", kernel.passes)
         return steps * sum(5 * NUMPY_CALL + sum(op_saving(node[0]) for node in g.nodes) for g in signature.graphs)
     sizes = [type_.nbytes for type_ in (*signature.inputs, *signature.outputs)]
     if schema.kind == "movement":  # a view costs nothing, and indexing touches only the part that it names

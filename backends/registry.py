@@ -34,7 +34,8 @@ class Kernel:
 
     Attributes:
         binder: `(xp, signature)` to a function of the operands.
-        passes: about how many NumPy calls over its operands it makes, for the planner's estimates.
+        passes: about how many NumPy calls over its operands it makes, for the planner's estimates. For an op that
+            holds a graph and has no `length`, about how many times it runs that.
         halves: it takes float16 and bfloat16 as they are.
         host: it is Python code, which an XLA program has to call back.
         library: XLA is no faster on a large array, as when both call LAPACK.

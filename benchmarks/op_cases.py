@@ -1,6 +1,6 @@
 """The cases of the op sweep. Each is a function of a library's names and of arrays, with the shapes of those.
 
-A shape that is a tuple gets float32 values between 0.1 and 0.9, and is differentiated. A NumPy array is passed as it is.
+A shape that is a tuple gets float32 values from 0.1 to 0.9, and is differentiated. A NumPy array is passed as it is.
 """
 
 from collections.abc import Callable
@@ -37,56 +37,15 @@ def indices(size, *shape):
 
 # Elementwise
 
-for name in [
-    "abs",
-    "asin",
-    "asinh",
-    "atan",
-    "atanh",
-    "cos",
-    "cosh",
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log10",
-    "log1p",
-    "sin",
-    "sinc",
-    "sinh",
-    "sqrt",
-    "tan",
-    "tanh",
-    "nn.relu",
-    "nn.sigmoid",
-    "nn.softplus",
-    "nn.gelu",
-    "special.erf",
-    "special.erfc",
-    "special.erfcx",
-    "special.erfinv",
-    "special.ndtr",
-    "special.log_ndtr",
-    "special.ndtri",
-    "special.logit",
-    "special.gammaln",
-    "special.digamma",
-    "special.i0",
-    "special.i1e",
-]:
+UNARY = """
+abs asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p sin sinc sinh sqrt tan tanh nn.relu nn.sigmoid
+nn.softplus nn.gelu special.erf special.erfc special.erfcx special.erfinv special.ndtr special.log_ndtr special.ndtri
+special.logit special.gammaln special.digamma special.i0 special.i1e
+"""
+BINARY = "add multiply divide pow maximum hypot atan2 logaddexp remainder special.xlogy"
+for name in UNARY.split():
     call(name, SQUARE)
-for name in [
-    "add",
-    "multiply",
-    "divide",
-    "pow",
-    "maximum",
-    "hypot",
-    "atan2",
-    "logaddexp",
-    "remainder",
-    "special.xlogy",
-]:
+for name in BINARY.split():
     call(name, SQUARE, SQUARE)
 for x, y in [(SQUARE, (512,)), (SQUARE, (512, 1)), (TALL, (8,)), (TALL, (32768, 1)), (SQUARE, ())]:
     call("multiply", x, y)

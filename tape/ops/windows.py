@@ -19,6 +19,7 @@ from tape.ir.dependence import Groups, Reads, Window
 from tape.ir.schema import Draw, Schema, Signature
 from tape.ir.types import Shape, Type, promote, type_of
 from tape.ir.validation import NonNegative, need
+from tape.ops.regions import flip
 from tape.ops.shapes import Flags, batch_size, moveaxis, reshaped, with_batch
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
@@ -151,6 +152,23 @@ CONV_KERNEL_GRADIENT: Schema = Schema(
     validate=_validate_conv,
     sample=_sample_kernel_gradient,
 )
+
+
+def transposed_conv(
+    y: Tensor, w: Tensor, space: Shape, spread: Shape, padding: Padding, dilation: Shape, stride: Shape, groups: int
+) -> Tensor:
+    """A convolution with the kernel turned round, and with the stride and the spread exchanged."""
+    *window, channels, outputs = w.shape
+    w = reshaped(flip(w, range(len(window))), (*window, channels, groups, outputs // groups))
+    w = reshaped(moveaxis(w, (-3, -1), (-1, -3)), (*window, outputs // groups, groups * channels))
+    padding = tuple(
+        (
+            span(window[a], dilation[a]) - 1 - before,
+            span(space[a], spread[a]) + before - span(y.shape[a + 1], stride[a]),
+        )
+        for a, (before, _) in enumerate(padding)
+    )
+    return apply(CONV, y, w, spread=stride, padding=padding, dilation=dilation, stride=spread, groups=groups)
 
 
 def _frame_type(x: Type, *, axis: int, size: int, stride: int) -> Type:
