@@ -1,4 +1,4 @@
-"""Checking the numbers that configure a layer, an optimiser or a distribution."""
+"""What layers, optimisers and distributions do with their arguments first."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tape import ops
+from tape.ir.types import HALVES, float32
 from tape.recorder.tensor import Tensor, on_host
 
 
@@ -23,3 +24,8 @@ def check(parameter: Any, holds: Callable[[Any], Any], requirement: str) -> Call
     if (good := holds(values)) is not True and not np.all(good):
         raise ValueError(f"{requirement}, but it is {values}")
     return lambda result: result
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in float32 if it is in half precision, which is too narrow for sums and running averages."""
+    return ops.cast(x, float32) if x.dtype in HALVES else x

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from autodiff import boundary, nn, optim, random
+from autodiff.dispatch.advice import explain_assignment
 from autodiff.transforms.gradient_tape import GradientTape
 from tape.recorder.tensor import Tensor
 
@@ -18,7 +19,10 @@ _TAPE = "Compute the loss inside `with ad.GradientTape() as tape:`, then call ta
 _WATCH = "Tapes follow an ad.Variable(x), and any tensor after tape.watch(x). ad.grad(f)(x) needs neither"
 _NO_GRAD = "Nothing is recorded outside a tape. Inside one, use `with tape.stop_recording():` or ad.stop_gradient(x)"
 _RANDOM = "Make rng = ad.random.default_rng(seed), and call rng.normal(size=...), rng.uniform or rng.integers"
-_LAYERS = "There are no layer objects. Keep ad.Variables in a dict or list, and write a function such as x @ w + b"
+_LAYERS = "There are no layer objects. Keep ad.Variables in any object, and write a function such as x @ w + b"
+_STATE = 'Use ad.save_state(path, {"model": model, "optimiser": optimiser}) and ad.load_state'
+_CLIP = "Use gradients = ad.optim.clip_by_global_norm(gradients, max_norm)"
+_SEGMENTS = "Use ad.segment_sum, ad.segment_max, np.add.at(x, indices, values) or x[indices] = values"
 _NOT_STORED = "Gradients are returned, and never stored or accumulated"
 
 _TENSOR: Hints = {
@@ -26,7 +30,10 @@ _TENSOR: Hints = {
     "grad retain_grad": f"{_NOT_STORED}. {_TAPE}",
     "requires_grad requires_grad_ is_leaf": _WATCH,
     "grad_fn": "The tape holds the ops: look at tape.graph",
-    "register_hook": "Use ad.custom_gradient",
+    "register_hook": "Use x = ad.hook(x, function), and compute on with that",
+    "topk": "Use ad.top_k(x, k)",
+    "scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ index_add index_add_": _SEGMENTS,
+    "narrow": "Use x[start : start + length], which works under ad.jit too",
     "detach detach_": "Use ad.stop_gradient(x)",
     "data": "Read with x.numpy() or ad.stop_gradient(x), and write with x[...] = value",
     "at": "Write x[i] = v or x[i] += v, which are differentiable. To keep the old x, start with y = x.copy()",
@@ -59,15 +66,16 @@ _OPTIMISER: Hints = {
     "zero_grad": f"{_NOT_STORED}, so leave it out",
     "apply_gradients minimize update init": "Use optimiser.step(tape.gradient(loss, variables))",
     "param_groups lr": "Read or set optimiser.learning_rate",
-    "state_dict load_state_dict": "Pickle the optimiser together with its Variables",
+    "state_dict load_state_dict": _STATE,
 }
 _PACKAGE: Hints = {
     "tensor as_tensor from_numpy constant convert_to_tensor": "Use ad.asarray(x)",
     "Parameter": "Use ad.Variable(x)",
     "no_grad inference_mode enable_grad": _NO_GRAD,
     "autograd backward gradients": f"{_TAPE}; or use ad.grad(f)(x)",
-    "numpy lax func math": "Its functions are in ad itself, as in ad.sin, ad.scan and ad.vmap",
-    "scipy": "Use ad.special and ad.linalg",
+    "numpy": "Write `import autodiff.numpy as np`",
+    "lax func math ops": "Its functions are in ad itself, as in ad.sin, ad.scan and ad.vmap",
+    "scipy": "Write `import autodiff.scipy`, or `from autodiff.scipy import stats`",
     "compile function": "Use ad.jit(f), or nothing: code that repeats is compiled anyway",
     "jacfwd jacrev": 'Use ad.jacobian(f, mode="forward") or mode="reverse"',
     "custom_vjp custom_jvp": "Use ad.custom_gradient, which gives both modes",
@@ -77,9 +85,20 @@ _PACKAGE: Hints = {
     "make_jaxpr": "Use ad.trace(f, *args)",
     "fori_loop": "Use a Python loop, or ad.scan(body, init, length=n)",
     "vectorized_map": "Use ad.vmap",
-    "tree tree_util nest": "Use ad.tree_map and ad.ravel. The functions in jax.tree work too",
+    "tree tree_util nest": "Use ad.tree_map, ad.tree_leaves, ad.tree_flatten, ad.tree_unflatten and ad.ravel",
+    "tree_structure": "Use ad.tree_flatten(tree)[1]",
+    "parameters named_parameters trainable_variables": "Use ad.variables(model)",
+    "save state_dict load_state_dict": _STATE,
+    "topk approx_max_k": "Use ad.top_k(x, k)",
+    "scatter scatter_add scatter_reduce index_add unsorted_segment_sum": _SEGMENTS,
+    "dynamic_slice dynamic_update_slice dynamic_slice_in_dim narrow": (
+        "Read or write x[start : start + length], which works under ad.jit too"
+    ),
+    "register_hook": "Use x = ad.hook(x, function)",
+    "image": "Use ad.nn.resize and ad.nn.grid_sample",
     "device_put cuda": 'Use x.to_device("gpu"). ad.devices() lists the devices',
     "rand randn randint randperm randn_like manual_seed": _RANDOM,
+    "distributions multinomial bernoulli poisson": f"{_RANDOM}, rng.gamma, rng.categorical and so on",
     "cat": "Use ad.concat",
     "clamp clip_by_value": "Use ad.clip",
     "cast": "Use ad.astype",
@@ -101,9 +120,41 @@ _NN: Hints = {
     "conv1d conv2d conv3d": "Use ad.nn.conv, with channels last",
     "max_pool2d avg_pool2d": "Use ad.nn.max_pool or ad.nn.avg_pool, with channels last",
     "scaled_dot_product_attention dot_product_attention": "Use ad.nn.attention",
-    "one_hot": "Use labels[..., None] == ad.arange(classes)",
+    "MultiheadAttention": "Use ad.nn.attention on [..., heads, seq, dim]",
+    "conv_transpose1d conv_transpose2d conv_transpose3d ConvTranspose2d": "Use ad.nn.conv_transpose, channels last",
+    "BatchNorm BatchNorm1d BatchNorm2d": "Use ad.nn.batch_norm, with channels last",
+    "GroupNorm InstanceNorm2d instance_norm": "Use ad.nn.group_norm. Instance norm has a group for each channel",
+    "LayerNorm RMSNorm": "Use ad.nn.layer_norm or ad.nn.rms_norm",
+    "interpolate upsample Upsample": "Use ad.nn.resize, with channels last",
+    "adaptive_avg_pool2d AdaptiveAvgPool2d": "For one value per channel, use ad.mean(x, axis=(1, 2))",
+    "embedding": "Use table[indices]",
+    "utils clip_grad_norm_": _CLIP,
 }
-_DRAWS: Hints = {"key PRNGKey split seed set_seed rand randn randint normal uniform permutation choice": _RANDOM}
+_OPTIM: Hints = {
+    "lr_scheduler LambdaLR schedules": "Give a function of the step as the learning rate, such as ad.optim.CosineDecay",
+    "CosineAnnealingLR cosine_decay_schedule warmup_cosine_decay_schedule": "Use ad.optim.CosineDecay",
+    "StepLR ExponentialLR exponential_decay": "Use ad.optim.ExponentialDecay",
+    "LinearLR linear_schedule": "Use ad.optim.LinearDecay",
+    "clip_grad_norm clip_grad_norm_": _CLIP,
+    "sgd adam adamw": "Use ad.optim.SGD, ad.optim.Adam or ad.optim.AdamW",
+    "chain": "Use ad.optim.Optax(variables, optax.chain(...))",
+} | {
+    f"{name} {name.lower()}": f"Use ad.optim.Optax(variables, optax.{name.lower()}(...))"
+    for name in ("Adadelta", "Adafactor", "Adagrad", "Adamax", "LBFGS", "Lamb", "Lion", "NAdam", "RAdam", "RMSprop")
+}
+_DRAWS: Hints = {
+    "key PRNGKey split seed set_seed rand randn randint normal uniform permutation choice": _RANDOM,
+    "gamma beta dirichlet chisquare standard_t binomial poisson categorical": (
+        "Make rng = ad.random.default_rng(seed), and call rng.{name}"
+    ),
+    "t bernoulli": "Make rng = ad.random.default_rng(seed), and call rng.standard_t, or rng.random(size) < p",
+}
+_GENERATOR: Hints = {
+    "bernoulli": "Use rng.random(size) < p",
+    "multinomial": "For indices, use rng.categorical(logits). ad.bincount turns those into counts",
+    "t": "Use rng.standard_t",
+    "get_state set_state manual_seed": "Read or assign to the Variable rng.state, or use ad.save_state",
+}
 _KEYWORDS: Hints = {
     "requires_grad": _WATCH,
     "dim dims": "Use axis=",
@@ -116,11 +167,21 @@ _KEYWORDS: Hints = {
     "allow_unused unconnected_gradients": 'Use tape.gradient(..., unconnected="zero")',
     "grad_outputs": "Use tape.gradient(..., output_gradients=...) or ad.vjp",
     "is_causal": "Use causal=",
+    "attn_mask": "Use mask=",
+    "enable_gqa": "Leave it out: keys and values may always have fewer heads",
+    "past_key_values kv_cache": "Use cache=ad.nn.KeyValueCache(shape)",
+    "num_classes": "Use classes=",
+    "output_padding output_shape scale_factor": "Give the spatial shape of the result, with size=",
+    "padding_mode": "Use padding=",
+    "kernel_size": "Use window=",
+    "num_groups": "Use groups=",
+    "largest": "For the smallest, use ad.top_k(-x, k)",
+    "indices_are_sorted": "Leave it out",
 }
 
 
 def _by_name(hints: Hints) -> dict[str, str]:
-    return {name: advice.format(name=name) + "." for names, advice in hints.items() for name in names.split()}
+    return {name: advice.replace("{name}", name) + "." for names, advice in hints.items() for name in names.split()}
 
 
 class _Missing:
@@ -183,14 +244,18 @@ def install(package_name: str) -> None:
     _hint_module(package, elsewhere | _by_name(_PACKAGE))
     at_the_top = {name: f"Use ad.{name}." for name in package.__all__}
     for module in submodules:
-        _hint_module(module, at_the_top | elsewhere | _by_name({nn: _NN, random: _DRAWS}.get(module, {})))
+        _hint_module(
+            module, at_the_top | elsewhere | _by_name({nn: _NN, optim: _OPTIM, random: _DRAWS}.get(module, {}))
+        )
     _hint_class(Tensor, _TENSOR)
     _hint_class(optim.Optimizer, _OPTIMISER)
+    _hint_class(random.Generator, _GENERATOR)
     _hint_class(GradientTape, {"batch_jacobian": "Use ad.vmap(ad.jacobian(f))", "reset": "Make a new tape"})
 
 
 def advise(error: BaseException) -> None:
     """If the error is about another library's keyword argument, add ours to its message."""
+    explain_assignment(error)
     found = type(error) is TypeError and re.search(r"unexpected keyword argument '(\w+)'", str(error))
     if found and (advice := _by_name(_KEYWORDS).get(found[1])):
         error.args = (f"{found.string[: found.end()]}. {advice}",)

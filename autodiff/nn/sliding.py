@@ -2,26 +2,27 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tape import ops
 from tape.ir.types import Shape, as_shape
-from tape.ops.windows import CONV, Padding, frame, span, window_counts
+from tape.ops.windows import CONV, Padding, frame, span, transposed_conv, window_counts
+from tape.recorder.composite_cache import cached_composite
 from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor
 
 Sizes = int | Sequence[int]
 
 
-def _space(x: Tensor, name: str) -> Shape:
+def spatial_shape(x: Tensor, name: str) -> Shape:
     if x.ndim < 3:
         raise ValueError(f"{name} takes [batch, *space, channels], and got {x.type}. Add an axis with x[None].")
     return x.shape[1:-1]
 
 
-def _per_axis(sizes: Any, rank: int, name: str) -> Shape:
+def per_axis(sizes: Any, rank: int, name: str) -> Shape:
     result = (sizes,) * rank if type(sizes) is int else as_shape(sizes) * (1 if np.ndim(sizes) else rank)
     if len(result) != rank or min(result) < 1:
         raise ValueError(f"{name} must be a positive integer, or one for each of {rank} spatial axes, not {sizes}")
@@ -47,6 +48,19 @@ def _padding(padding: Any, space: Shape, spans: Sequence[int], stride: Shape) ->
     )
 
 
+def _geometry(
+    x: Tensor, w: Tensor, stride: Sizes, dilation: Sizes, groups: int, name: str
+) -> tuple[Shape, Shape, Shape]:
+    """The stride and the dilation for each spatial axis, and the length that the kernel spans there."""
+    rank = len(spatial_shape(x, name))
+    if w.ndim != x.ndim:
+        raise ValueError(f"the kernel for {x.type} is [*window, in, out], with {x.ndim} axes, but it is {w.type}")
+    if operator.index(groups) < 1:
+        raise ValueError(f"groups must be at least 1, not {groups}")
+    dilation = per_axis(dilation, rank, "dilation")
+    return per_axis(stride, rank, "stride"), dilation, tuple(map(span, w.shape, dilation))
+
+
 def conv(x: Any, w: Any, stride: Sizes = 1, padding: Any = "SAME", dilation: Sizes = 1, groups: int = 1) -> Tensor:
     """Slide the kernel `w`, which is `[*window, in // groups, out]`, over `x`, which is `[batch, *space, in]`.
 
@@ -54,50 +68,120 @@ def conv(x: Any, w: Any, stride: Sizes = 1, padding: Any = "SAME", dilation: Siz
     side, or a number or a `(before, after)` pair for each spatial axis.
     """
     x, w = as_tensor(x), as_tensor(w)
-    space = _space(x, "conv")
-    if w.ndim != x.ndim:
-        raise ValueError(f"the kernel for {x.type} is [*window, in, out], with {x.ndim} axes, but it is {w.type}")
-    if operator.index(groups) < 1:
-        raise ValueError(f"groups must be at least 1, not {groups}")
-    stride, dilation = _per_axis(stride, len(space), "stride"), _per_axis(dilation, len(space), "dilation")
-    padding = _padding(padding, space, list(map(span, w.shape, dilation)), stride)
+    stride, dilation, spans = _geometry(x, w, stride, dilation, groups, "conv")
+    padding = _padding(padding, x.shape[1:-1], spans, stride)
     return apply(
-        CONV, x, w, spread=(1,) * len(space), padding=padding, dilation=dilation, stride=stride, groups=int(groups)
+        CONV, x, w, spread=(1,) * len(spans), padding=padding, dilation=dilation, stride=stride, groups=int(groups)
     )
 
 
-def _pooling(x: Tensor, window: Any, stride: Any, padding: Any, name: str) -> tuple[Shape, Shape, Padding]:
-    space = _space(x, name)
-    window = _per_axis(window, len(space), "window")
-    stride = window if stride is None else _per_axis(stride, len(space), "stride")
-    padding, ones = _padding(padding, space, window, stride), (1,) * len(space)
-    if any(max(pair) >= size for pair, size in zip(padding, window, strict=True)):
-        raise ValueError(f"the padding {padding} must be smaller than the window {window}, or a window holds nothing")
-    window_counts(space, window, ones, padding, ones, stride)
-    return window, stride, padding
+@cached_composite
+def conv_transpose(
+    x: Any,
+    w: Any,
+    stride: Sizes = 1,
+    padding: Any = "SAME",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    size: Sizes | None = None,
+) -> Tensor:
+    """The transpose of `conv(., w, stride, padding, dilation, groups)`: from `out` channels back to `in`.
+
+    With a stride, `conv` gives the shape of `x` for several spatial shapes, and `size` says which is meant. By default
+    it is `stride` times that of `x` with "SAME" padding, and otherwise the smallest.
+    """
+    x, w = as_tensor(x), as_tensor(w)
+    stride, dilation, spans = _geometry(x, w, stride, dilation, groups, "conv_transpose")
+    if x.shape[-1] != w.shape[-1] or w.shape[-1] % groups:
+        raise ValueError(
+            f"conv_transpose takes conv's kernel [*window, in // groups, out], and x with `out` channels, which groups "
+            f"must divide. It got {x.type} and the kernel {w.type}."
+        )
+    counts, ones = x.shape[1:-1], (1,) * len(spans)
+    if size is not None:
+        space = per_axis(size, len(spans), "size")
+    elif isinstance(padding, str) and padding.upper() == "SAME":
+        space = tuple(map(operator.mul, counts, stride))
+    else:
+        axes = zip(counts, stride, spans, _padding(padding, counts, spans, stride), strict=True)
+        space = tuple([(count - 1) * step + length - sum(pair) for count, step, length, pair in axes])
+    padding = _padding(padding, space, spans, stride)
+    if (given := window_counts(space, w.shape[:-2], ones, padding, dilation, stride)) != counts:
+        raise ValueError(f"conv turns the size {space} into {given}, so its transpose cannot take {x.type}")
+    return transposed_conv(x, w, space, ones, padding, dilation, stride, int(groups))
 
 
-def _windows(x: Tensor, window: Shape, stride: Shape, padding: Padding, fill: Any) -> tuple[Tensor, range]:
+class _Pooling(NamedTuple):
+    spans: Shape
+    stride: Shape
+    dilation: Shape
+    padding: Padding
+
+
+def _pooling(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, name: str) -> _Pooling:
+    space = spatial_shape(x, name)
+    window, dilation = per_axis(window, len(space), "window"), per_axis(dilation, len(space), "dilation")
+    stride = window if stride is None else per_axis(stride, len(space), "stride")
+    spans, ones = tuple(map(span, window, dilation)), (1,) * len(space)
+    padding = _padding(padding, space, spans, stride)
+    if any(max(pair) >= size for pair, size in zip(padding, spans, strict=True)):
+        raise ValueError(f"the padding {padding} must be smaller than the window {spans}, or a window holds nothing")
+    if ceil_mode:
+        padding = tuple(map(_padded_to_fit, space, spans, stride, padding))
+    window_counts(space, window, ones, padding, dilation, stride)
+    return _Pooling(spans, stride, dilation, padding)
+
+
+def _padded_to_fit(size: int, length: int, step: int, padding: tuple[int, int]) -> tuple[int, int]:
+    """The padding for one more window, if the others leave some of the axis over and it would start in the input."""
+    before, after = padding
+    extra = (length - size - before - after) % step
+    return before, after + extra * (size + after + extra - length < size)
+
+
+def _windows(x: Tensor, pooling: _Pooling, fill: Any) -> tuple[Tensor, range]:
     """`x` with each spatial axis split in two, and the axes that run within a window."""
-    if any(map(any, padding)):
-        x = ops.pad(x, [*padding, (0, 0)], ops.constant(fill, x.dtype))
-    for axis, (size, step) in enumerate(zip(window, stride, strict=True)):
-        x = frame(x, 2 * axis + 1, size, step)
+    if any(map(any, pooling.padding)):
+        x = ops.pad(x, [*pooling.padding, (0, 0)], ops.constant(fill, x.dtype))
+    for axis, (length, step, gap) in enumerate(zip(*pooling[:3], strict=True)):
+        x = frame(x, 2 * axis + 1, length, step)
+        if gap > 1:
+            x = ops.slice_along(x, 2 * axis + 2, 0, (length - 1) // gap + 1, gap)
     return x, range(2, x.ndim - 1, 2)
 
 
-def max_pool(x: Any, window: Sizes, stride: Sizes | None = None, padding: Any = "VALID") -> Tensor:
-    """The largest element of each window. The stride defaults to the window. Ties share the gradient evenly."""
+@cached_composite
+def max_pool(
+    x: Any,
+    window: Sizes,
+    stride: Sizes | None = None,
+    padding: Any = "VALID",
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest element of each window. The stride defaults to the window. Ties share the gradient evenly.
+
+    `dilation` is the distance between a window's elements. With `ceil_mode`, a last window may overhang the end.
+    """
     x = as_tensor(x)
     lowest = -np.inf if x.type.inexact else False if x.type.kind == "b" else np.iinfo(x.dtype).min
-    return ops.max(*_windows(x, *_pooling(x, window, stride, padding, "max_pool"), lowest))
+    return ops.max(*_windows(x, _pooling(x, window, stride, padding, dilation, ceil_mode, "max_pool"), lowest))
 
 
-def avg_pool(x: Any, window: Sizes, stride: Sizes | None = None, padding: Any = "VALID") -> Tensor:
-    """The mean of each window, in which padding does not count. The stride defaults to the window."""
+@cached_composite
+def avg_pool(
+    x: Any,
+    window: Sizes,
+    stride: Sizes | None = None,
+    padding: Any = "VALID",
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The mean of each window, in which padding does not count. The arguments are those of `max_pool`."""
     x = as_tensor(x)
-    geometry = _pooling(x, window, stride, padding, "avg_pool")
-    means = ops.mean(*_windows(x, *geometry, 0))
-    if not any(map(any, geometry[2])):
+    pooling = _pooling(x, window, stride, padding, dilation, ceil_mode, "avg_pool")
+    means = ops.mean(*_windows(x, pooling, 0))
+    if not any(map(any, pooling.padding)):
         return means
-    return means / ops.mean(*_windows(ops.ones_like(means, shape=(1, *x.shape[1:-1], 1)), *geometry, 0))
+    return means / ops.mean(*_windows(ops.ones_like(means, shape=(1, *x.shape[1:-1], 1)), pooling, 0))

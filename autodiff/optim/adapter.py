@@ -9,8 +9,8 @@ from autodiff.guards import declare_constant
 from autodiff.interop.jax_functions import from_jax
 from autodiff.models.variables import Members
 from autodiff.optim.optimizer import Optimizer, state_variable
+from autodiff.parameters import widened
 from tape import ops
-from tape.ir.types import HALVES, float32
 from tape.recorder.tensor import Tensor
 
 
@@ -36,7 +36,7 @@ class Optax(Optimizer):
         if len(found) != len(order) or set(map(type, found)) != {int}:  # it has dataclasses or settings
             nested = dict(zip(self._names(), order, strict=True))
         self._program = _Program(transformation, nested)
-        arrays = from_jax(self._program.init)(self._wide(self._leaves))
+        arrays = from_jax(self._program.init)(list(map(widened, self._leaves)))
         devices = {x.device for x in self._leaves}
         self._arrays = [state_variable(x, device=next(iter(devices)) if len(devices) == 1 else None) for x in arrays]
         self._update = from_jax(self._program.update)
@@ -50,13 +50,8 @@ class Optax(Optimizer):
         names = [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
         return [(f"state.{name}", x) for name, x in zip(names, self._arrays, strict=True)]
 
-    @staticmethod
-    def _wide(tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Running averages in half precision would lose their small increments."""
-        return [ops.cast(x, float32) if x.dtype in HALVES else x for x in tensors]
-
     def _step(self, gradients: list[Tensor], **extra: Any) -> None:
-        values = self._wide(self._leaves)
+        values = list(map(widened, self._leaves))
         gradients = [ops.move(ops.cast(g, x.dtype), x.device) for g, x in zip(gradients, values, strict=True)]
         results = [self.steps + 1, *self._update(values, list(self._arrays), gradients, extra)]
         changing = [self.steps, *self._leaves, *self._arrays]

@@ -5,20 +5,16 @@ from typing import Any
 from autodiff.containers.structure import flatten_any
 from autodiff.containers.trees import is_setting
 from autodiff.linalg.norms import vector_norm
-from autodiff.parameters import check
+from autodiff.parameters import check, widened
 from tape import ops
-from tape.ir.types import HALVES, HOST, float32, float64, real_dtype
+from tape.ir.types import HOST, float64, real_dtype
 from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
 
 
-def _widened(x: Tensor) -> Tensor:
-    return ops.cast(x, float32) if x.dtype in HALVES else x
-
-
 def global_norm(gradients: Any) -> Tensor:
     """The Euclidean norm of all the floats in nested containers. It overflows only if the result does."""
-    norms = [vector_norm(_widened(as_tensor(x))) for x in flatten_any(gradients)[0] if not is_setting(x)]
+    norms = [vector_norm(widened(as_tensor(x))) for x in flatten_any(gradients)[0] if not is_setting(x)]
     if len({x.device for x in norms}) > 1:
         norms = [ops.move(x, HOST) for x in norms]
     return vector_norm(ops.stack(norms)) if norms else ops.zeros((), float64)
@@ -33,7 +29,7 @@ def clip_by_global_norm(gradients: Any, max_norm: Any) -> Any:
     factor = checked(ops.where(within, 1, max_norm / ops.where(within, 1, norm)))
 
     def scaled(x: Tensor) -> Tensor:
-        wide = _widened(x)
+        wide = widened(x)
         return ops.cast(wide * ops.move(ops.cast(factor, real_dtype(wide.dtype)), x.device), x.dtype)
 
     return structure.unflatten([x if is_setting(x) else scaled(as_tensor(x)) for x in leaves])

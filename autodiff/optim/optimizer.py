@@ -1,7 +1,6 @@
 """What all optimisers share: their Variables, the checks on gradients, and a step that tapes can follow."""
 
 from collections.abc import Iterator
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from autodiff.containers.structure import SEQUENCE, Structure, flatten_any
 from autodiff.containers.trees import is_setting
 from autodiff.models.variables import Members, held, members, models_by_name
+from tape.cpython import item_holders
 from tape.recorder.log import thread
 from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
@@ -44,7 +44,8 @@ def _holders(state: dict[str, Any]) -> list[int]:
     """The reference counts of an optimiser's Variables, and of the containers around them."""
     containers: list[Any] = []
     flatten_any(state["_variables"], containers.append)
-    return [getrefcount(x) for x in (*containers, *state["_leaves"]) if any(map(_is_trained, flatten_any(x)[0]))]
+    items = [x for x in (*containers, *state["_leaves"]) if any(map(_is_trained, flatten_any(x)[0]))]
+    return [item_holders(items, index) for index in range(len(items))]
 
 
 class Optimizer:

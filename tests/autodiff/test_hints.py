@@ -25,6 +25,12 @@ from autodiff.debug import hints
         ("ad.nn.tanh(x)", "ad.tanh"),
         ("ad.nn.Linear(2, 3)", "ad.Variables"),
         ("ad.random.PRNGKey(0)", "default_rng"),
+        ("ad.random.gamma(2.0)", "rng.gamma"),
+        ("ad.random.default_rng(0).multinomial(3)", "rng.categorical"),
+        ("ad.optim.RMSprop([w])", "optax.rmsprop"),
+        ("ad.optim.SGD([w], 0.1).state_dict()", "ad.save_state"),
+        ("ad.nn.interpolate(x)", "ad.nn.resize"),
+        ("x.register_hook(print)", "ad.hook"),
     ],
 )
 def test_a_foreign_name_says_what_to_type(typed, advice):
