@@ -185,7 +185,7 @@ def _checked(signature: Signature, x: Array, pivots: Array) -> Array:
 def _order(pivots: Array) -> Array:
     """The order in which the swaps leave the rows. On a CPU that is a loop of tiny steps, so it is one routine."""
     usual = partial(lax.linalg.lu_pivots_to_permutation, permutation_size=pivots.shape[0])
-    return by_platform(usual, cpu=lambda pivots: as_routine(_swapped, pivots)[0])(pivots)
+    return by_platform(usual, cpu=lambda pivots: as_routine(_swapped, pivots)[-1])(pivots)
 
 
 def _swapped(pivots: Array) -> list[Array]:
