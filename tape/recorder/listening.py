@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 from weakref import ref
 
+from tape import hooks
 from tape.recorder.listeners import Listener
 from tape.recorder.log import Log, recording_in, thread
 
@@ -23,7 +24,7 @@ class Exit:
 
     def __get__(self, owner: Any, kind: type | None = None) -> Callable[..., None]:
         if owner is None:
-            return lambda owner, *exception: self.listener_of(owner).close()
+            return lambda owner, *exception: self.listener_of(owner).close(*exception)
         listener = self.listener_of(owner)
         leave = partial(listener.close)
         if not listener.recording:
@@ -49,7 +50,8 @@ class Listening(Listener):
 
     __exit__ = Exit(lambda self: self)
 
-    def close(self, *ignored: object) -> None:
+    def close(self, _: object = None, error: BaseException | None = None, traceback: object = None) -> None:
+        """Stop listening. It takes the arguments of `__exit__`, or of a weak reference's callback."""
         if self.recording:
             log = self.log
             try:
@@ -66,6 +68,8 @@ class Listening(Listener):
             if log.max_span != math.inf:
                 log.listen(log.listeners)
         self.guard = None
+        if error is not None:
+            hooks.advise(error)
 
 
 def paused(*listeners: Listener) -> AbstractContextManager[None]:
