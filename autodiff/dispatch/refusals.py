@@ -24,7 +24,9 @@ class HoldsTensors:
 def _may_hold_tensors(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim > 0
-    return not hasattr(value, "shape") and isinstance(value, Collection) and not isinstance(value, str | bytes | range)
+    if not isinstance(value, Collection) or isinstance(value, str | bytes | range | HoldsTensors):
+        return False
+    return not hasattr(value, "shape")
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -58,10 +60,17 @@ def followed(*arguments: Any) -> bool:
     return any(isinstance(x, Tensor) and x.type.inexact and log.follows(x._value) for x in _leaves(arguments))
 
 
+def is_live(*arguments: Any) -> bool:
+    """Whether the values of nested arguments cannot stand in for them, because of a tape or a trace."""
+    if thread.log.tracing:
+        return any(isinstance(x, Tensor) for x in _leaves(arguments))
+    return followed(*arguments)
+
+
 def _values(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.numpy()
-    if not any(isinstance(x, Tensor) for x in _leaves(value)):
+    if isinstance(value, HoldsTensors) or not any(isinstance(x, Tensor) for x in _leaves(value)):
         return value
     return (tuple if isinstance(value, tuple) else list)(map(_values, value))
 

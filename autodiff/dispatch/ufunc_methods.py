@@ -97,6 +97,8 @@ def _reduceat(ufunc: np.ufunc, function: Function, x: Any, indices: Any, axis: i
 def _at(ufunc: np.ufunc, function: Function, x: Tensor, key: Any, *values: Any) -> None:
     if ufunc in (np.add, np.subtract):
         return write(x, key, values[0] if ufunc is np.add else ops.negative(values[0]), add=True)
+    if ufunc in (np.maximum, np.minimum) and x.type.kind != "c":
+        return write(x, ..., keys.with_extremum(x, key, values[0], largest=ufunc is np.maximum))
     places = concrete(ops.reshaped(ops.iota(x.size), x.shape)[key])
     operands = [ops.broadcast_to(v, places.shape).reshape(places.size) for v in values]
     flat, places, waiting = ops.reshape(x, x.size), places.ravel(), np.arange(places.size)

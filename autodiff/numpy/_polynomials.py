@@ -10,7 +10,7 @@ import numpy as np
 from autodiff import arrays, linalg
 from autodiff.arrays.operands import inexact
 from autodiff.dispatch.counterparts import numpy_function
-from autodiff.dispatch.refusals import HoldsTensors, followed, holds_tensors
+from autodiff.dispatch.refusals import HoldsTensors, followed, is_live
 from autodiff.numpy.linalg import eigvals
 from tape import ops
 from tape.errors import TraceError
@@ -121,7 +121,7 @@ class poly1d(HoldsTensors, np.poly1d):  # type: ignore[misc]
 
     def __init__(self, c_or_r: Any, r: bool = False, variable: str | None = None) -> None:
         given = c_or_r.coeffs if isinstance(c_or_r, np.poly1d) else c_or_r
-        if not (followed(given) or (thread.log.tracing and holds_tensors(given))):
+        if not is_live(given):
             super().__init__(np.asarray(given), r, variable)
             return
         vars(self).update(coeffs=arrays.atleast_1d(_poly(given) if r else given), _variable=variable or "x")

@@ -2,7 +2,7 @@
 
 from gradients.registry import RULES, Op
 from gradients.reverse.tape import pull_back
-from gradients.rules.special_gamma import _tail
+from gradients.rules.special_gamma import tail_quadrature
 from tape import ops
 from tape.ops.random import LOG_GAMMA_SLOPE, RANDOM_LOG_GAMMA
 from tape.recorder.record import apply
@@ -21,7 +21,7 @@ def _slope_by_quadrature(y: Tensor, shape: Tensor) -> list[Tensor]:
     x = ops.exp(y)
     upper = x > shape + 1
     a = ops.where(upper, shape, shape + 1)
-    t, integral = _tail(1 / (ops.abs(x - shape - 1) + ops.sqrt(shape + 1)))
+    t, integral = tail_quadrature(1 / (ops.abs(x - shape - 1) + ops.sqrt(shape + 1)))
     s, excess = ops.where(upper[..., None], ops.log1p(t), -t), y - ops.polygamma(0, a)
     density = ops.exp(a[..., None] * s - x[..., None] * ops.expm1(s))
     total = integral((excess[..., None] + s) * density / ops.where(upper[..., None], 1 + t, -1))

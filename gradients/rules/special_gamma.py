@@ -46,7 +46,7 @@ def zeta(op: Op, grad: Tensor) -> tuple[None, Tensor]:
     return None, grad * (-x * ops.zeta(x + 1, q))
 
 
-def _tail(length: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def tail_quadrature(length: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Points from 0 to infinity on a new last axis, and the function that integrates values at them.
 
     A distribution function's derivative in a parameter is the integral of the density's derivative over either
@@ -79,7 +79,7 @@ def gammainc_slopes(a: Tensor, x: Tensor) -> Pair:
     edge = (x == 0) | (x == inf)
     x = ops.where(edge, 1, x)
     upper, log_x, scale, mean = x > a + 1, ops.log(x), ops.gammaln(a + 1), ops.polygamma(0, a + 1)
-    s, integral = _tail(1 / (ops.abs(x - a - 1) + ops.sqrt(x)))
+    s, integral = tail_quadrature(1 / (ops.abs(x - a - 1) + ops.sqrt(x)))
     log_t = log_x[..., None] + ops.where(upper[..., None], ops.log1p(s), -s)
     t, excess = ops.exp(log_t), log_t - mean[..., None]
     density = ops.exp(a[..., None] * log_t - t - scale[..., None])
@@ -92,7 +92,7 @@ def gammainc_slopes(a: Tensor, x: Tensor) -> Pair:
 def _lower_beta_slopes(a: Tensor, b: Tensor, logit: Tensor) -> Pair:
     """The derivatives of `betainc` in `a` and `b`, below the mode. As for `gammainc`, the tail is that of `a + 1`."""
     x, rest = ops.sigmoid(logit), ops.sigmoid(-logit)
-    s, integral = _tail(rest / (ops.abs((a + 1) * rest - b * x) + ops.sqrt((a + b + 1) * x * rest)))
+    s, integral = tail_quadrature(rest / (ops.abs((a + 1) * rest - b * x) + ops.sqrt((a + b + 1) * x * rest)))
     scale, means = ops.betaln(a + 1, b), (ops.polygamma_step(0, a + 1, b), ops.polygamma_step(0, b, a + 1))
     at_x = -ops.softplus(-logit), -ops.softplus(logit)  # log(x) and log(1 - x)
     log_t = at_x[0][..., None] - s

@@ -10,9 +10,8 @@ import numpy.polynomial.polyutils
 from autodiff import arrays
 from autodiff.dispatch.counterparts import numpy_function
 from autodiff.dispatch.mirrors import PREFIX, mirror, reimported
-from autodiff.dispatch.refusals import HoldsTensors, followed, holds_tensors
+from autodiff.dispatch.refusals import HoldsTensors, holds_tensors, is_live
 from autodiff.numpy._polynomials import fitted
-from tape.recorder.log import thread
 
 # These trim no zero coefficient, which would drop its gradient. NumPy's arithmetic does, and so refuses Tensors.
 _SUFFIXES = ("val", "val2d", "val3d", "grid2d", "grid3d", "vander", "vander2d", "vander3d", "der", "int", "fit")
@@ -34,11 +33,7 @@ class _Series(HoldsTensors):
 
     def __init__(self, coef: Any, domain: Any = None, window: Any = None, symbol: str = "x") -> None:
         given = {"coef": coef, "domain": domain, "window": window}
-        kept = {
-            name: arrays.array(x, ndmin=1) + 0.0
-            for name, x in given.items()
-            if followed(x) or (thread.log.tracing and holds_tensors(x))
-        }
+        kept = {name: arrays.array(x, ndmin=1) + 0.0 for name, x in given.items() if is_live(x)}
         stand_ins = {name: numpy.zeros(x.shape) for name, x in kept.items()}  # NumPy checks the shapes
         super().__init__(**given | stand_ins, symbol=symbol)  # type: ignore[call-arg]
         vars(self).update(kept)
