@@ -20,14 +20,25 @@ from gradients.jacobians import of_first
 from gradients.reverse.tape import Function
 from tape import ops
 from tape.errors import TraceError, user_line
-from tape.ir.types import real_dtype, type_of
-from tape.ops.implicit import CONVERGED, HOST_SOLVE, ROOT, NotConverged, solve_linear
+from tape.ir.types import Type, real_dtype, type_of
+from tape.ops.implicit import (
+    CONVERGED,
+    HOST_ROOT,
+    HOST_SOLVE,
+    ROOT,
+    LinearSolver,
+    NotConverged,
+    solve_linear,
+    solve_with,
+)
 from tape.recorder.listening import paused
 from tape.recorder.log import thread
 from tape.recorder.record import apply
 from tape.recorder.replay import REPLAY, unobserved
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import trace
+
+Arrays = Sequence[np.ndarray]
 
 
 def fixed_point(f: Callable[[Any, Any], Any], x0: Any, params: Any, tol: float = 1e-10, max_steps: int = 1000) -> Any:
@@ -60,7 +71,7 @@ def fixed_point(f: Callable[[Any, Any], Any], x0: Any, params: Any, tol: float =
     advice = "Raise max_steps or tol, or start closer. If f is not a contraction, use ad.implicit with another solver."
     x = _checked(x, excess <= tol, excess, f"ad.fixed_point did not converge: its last step moved x by {{}}. {advice}")
     if not unobserved():
-        x = _as_root(lambda *x: [new - old for new, old in zip(step(*x), x, strict=True)], x)
+        x = as_root(lambda *x: [new - old for new, old in zip(step(*x), x, strict=True)], x)
     return structure.unflatten(x)
 
 
@@ -95,7 +106,10 @@ def _excess(old: Sequence[Tensor], new: Sequence[Tensor]) -> Tensor:
 
 
 def implicit(
-    residual: Callable[[Any, Any], Any], solver: Callable[[Any], Any], tol: float = 1e-5
+    residual: Callable[[Any, Any], Any],
+    solver: Callable[[Any], Any],
+    tol: float = 1e-5,
+    linear_solver: Callable[[Any, Any, Any, bool], Any] | None = None,
 ) -> Callable[..., Any]:
     """A function from `params` to the `x` for which `residual(x, params) = 0`, differentiable whatever finds it.
 
@@ -104,11 +118,18 @@ def implicit(
         solver: any Python code from `params`, as NumPy arrays, to `x` or a SciPy `OptimizeResult`. Inside `jit` and
             `vmap` it is also called once on made-up values, to learn the shape of `x`.
         tol: how far the solver's `x` may be from a root, relative to `1 + max(abs(x))`.
+        linear_solver: `(x, params, vector, transposed)`, on NumPy arrays, to the `u` for which `J @ u = vector`, or
+            with `transposed` `J.conj().T @ u = vector`. `J` is the residual's Jacobian in `x`, and `vector` and `u` are
+            nested and shaped as `x` is. By default, a Krylov method finds `u` from products with `J`.
 
     Raises:
         NotConverged: if `x` is further than that, or a derivative's linear system cannot be solved.
     """
+    if callable(tol) and linear_solver is None:  # it may come third
+        tol, linear_solver = 1e-5, tol  # type: ignore[assignment]
     _check_tolerance(tol)
+    if not (linear_solver is None or callable(linear_solver)):
+        raise TypeError(f"linear_solver must be a function, not a {type(linear_solver).__name__}")
     if not callable(solver):
         raise TypeError(f"ad.implicit takes a residual and a solver, both functions, not a {type(solver).__name__}")
 
@@ -121,7 +142,8 @@ def implicit(
             given = _as_tensors(nesting.unflatten(inputs))
             return flatten(residual(structure.unflatten(map(ops.copy, x)), given), "the residual")[0]
 
-        return structure.unflatten(_as_root(equations, x, tol))
+        hook = linear_solver and _UserLinearSolver(linear_solver, structure, nesting)
+        return structure.unflatten(as_root(equations, x, tol, hook, inputs))
 
     wrapper = wraps(residual, "implicit", solve)
     del wrapper.__wrapped__  # type: ignore[attr-defined]  # its signature is not the residual's
@@ -148,6 +170,43 @@ class _Solver:
         return [np.array(x, float if np.asarray(x).dtype.kind in "biu" else None) for x in leaves], structure
 
 
+@dataclass(frozen=True)
+class _UserLinearSolver:
+    """A user's linear solver, on flat lists of arrays."""
+
+    function: Callable[[Any, Any, Any, bool], Any]
+    structure: Structure
+    nesting: Structure
+
+    def __call__(self, vector: Arrays, x: Arrays, params: Arrays, transposed: bool) -> Arrays:
+        pairs = (self.structure, x), (self.nesting, params), (self.structure, vector)
+        given = [structure.unflatten([np.array(a)[()] for a in arrays]) for structure, arrays in pairs]
+        result = self.function(*given, transposed)  # type: ignore[call-arg]
+        leaves = list(map(np.asarray, flatten_any(result, like=self.structure)[0]))
+        if [u.size for u in leaves] != [a.size for a in x]:
+            raise ValueError(
+                f"linear_solver must return arrays shaped as x, {[a.shape for a in x]}, not {[u.shape for u in leaves]}"
+            )
+        return leaves
+
+
+@dataclass(frozen=True)
+class _PackedSolver:
+    """A linear solver on lists of arrays of these types, as one on the real vectors that `packed` makes of them."""
+
+    solver: LinearSolver
+    types: tuple[Type, ...]
+
+    def __call__(self, vector: np.ndarray, x: np.ndarray, *data: np.ndarray, transposed: bool) -> np.ndarray:
+        solved = zip(self.solver(self._parts(vector), self._parts(x), data, transposed), self.types, strict=True)
+        return np.concatenate([np.ravel([np.real(u), np.imag(u)] if t.kind == "c" else u) for u, t in solved])
+
+    def _parts(self, vector: np.ndarray) -> Arrays:
+        ends = np.cumsum([t.size * (1 + (t.kind == "c")) for t in self.types])
+        pairs = zip(np.split(vector, ends[:-1]), self.types, strict=True)
+        return [(v[: t.size] + 1j * v[t.size :] if t.kind == "c" else v).reshape(t.shape) for v, t in pairs]
+
+
 def _solved(solver: _Solver, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Structure]:
     if not thread.log.tracing:
         arrays, structure = solver(*[x._array() for x in inputs])
@@ -167,39 +226,81 @@ def _solved(solver: _Solver, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor]
     return apply(HOST_SOLVE, *inputs, solver=solver, types=types, line=user_line()), structure
 
 
-def _as_root(equations: Function, x: Sequence[Tensor], tol: float | None = None) -> list[Tensor]:
-    """`x`, marked as the root of the equations. With `tol`, it is checked first."""
-    vector, unpack = _packed(x)
+def as_root(
+    equations: Function,
+    x: Sequence[Tensor],
+    tol: float | None = None,
+    solver: LinearSolver | None = None,
+    data: Sequence[Tensor] = (),
+) -> list[Tensor]:
+    """`x`, marked as the root of the equations. With `tol`, it is checked first.
 
-    def residual(vector: Tensor) -> list[Tensor]:
-        result = _packed(equations(*unpack(vector)))[0]
-        if result.size != vector.size:
-            raise ValueError(
-                f"the residual has {result.size} real elements and the solution {vector.size}, but there must be one "
-                "equation per unknown. For a minimum or a least-squares fit, the residual is the loss's gradient."
-            )
-        return [ops.cast(result, vector.dtype)]
-
-    graph, arguments = trace_concrete(residual, [vector])[1:]
-    if tol is not None and vector.size:
+    `solver`, which must be hashable, is `(vector, x, data, transposed)` on lists of arrays, and solves the linear
+    systems of the derivatives in place of a Krylov method.
+    """
+    root = _Root(equations, x, solver, data)
+    if tol is not None and root.vector.size:
         with paused(*thread.log.listeners):
-            vector = _verified(of_first(graph, list(map(ops.stop_gradient, arguments)), 1), vector, tol)
-    return unpack(apply(ROOT, ops.stop_gradient(vector), *arguments[1:], residual=graph, line=user_line()))
+            root.verify(tol)
+    return root.marked()
 
 
-def _verified(residual: Function, x: Tensor, tol: float) -> Tensor:
-    """A small residual is enough. Otherwise the equations may only be badly scaled, which a Newton step will show."""
-    tol = max(tol, 100 * _epsilon(x))
-    (left,), allowed = residual(x), tol * (1 + _largest(x))
-    size, nudged = _largest(left), _largest(residual(x + allowed)[0] - left)
+def newton_step(
+    equations: Function, x: Sequence[Tensor], solver: LinearSolver | None = None, data: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """What Newton's method would subtract from `x`, which no tape follows. It is NaN if there is no such step."""
+    with paused(*thread.log.listeners):
+        root = _Root(equations, x, solver, data)
+        return root.unpack(ops.stop_gradient(root.step()))
 
-    def newton() -> Tensor:
-        step = solve_linear(lambda v: push_forward(residual, [x], [v])[1][0], left, x, line=None)
-        return _largest(step) <= allowed
 
-    close = cond((size == 0) | ((size <= tol) & (size <= nudged)), lambda: True, newton)
-    text = "the solver given to ad.implicit did not reach a root: the residual at its answer is {}."
-    return _checked([x], close & (allowed < math.inf), size, f"{text} Tighten the solver, or pass a larger tol.")[0]
+class _Root:
+    """Equations in one real vector, written down as a graph."""
+
+    def __init__(
+        self, equations: Function, x: Sequence[Tensor], solver: LinearSolver | None, data: Sequence[Tensor]
+    ) -> None:
+        vector, self.unpack = packed(x)
+
+        def residual(vector: Tensor) -> list[Tensor]:
+            result = packed(equations(*self.unpack(vector)))[0]
+            if result.size != vector.size:
+                raise ValueError(
+                    f"the residual has {result.size} real elements and the solution {vector.size}, but there must be "
+                    "one equation per unknown. For a minimum or a least-squares fit, the residual is the loss's "
+                    "gradient."
+                )
+            return [ops.cast(result, vector.dtype)]
+
+        self.graph, self.arguments = trace_concrete(residual, [vector])[1:]
+        self.vector = ops.stop_gradient(vector)
+        self.solver = solver and _PackedSolver(solver, tuple(part.type for part in x))
+        self.data = list(map(ops.stop_gradient, data)) if solver else []
+
+    def marked(self) -> list[Tensor]:
+        schema, more = (HOST_ROOT, {"solver": self.solver, "count": len(self.data)}) if self.solver else (ROOT, {})
+        inputs = [self.vector, *self.data, *self.arguments[1:]]
+        return self.unpack(apply(schema, *inputs, residual=self.graph, line=user_line(), **more))
+
+    def residual(self, x: Tensor) -> Sequence[Tensor]:
+        return of_first(self.graph, list(map(ops.stop_gradient, self.arguments)), 1)(x)
+
+    def step(self) -> Tensor:
+        x, (left,) = self.vector, self.residual(self.vector)
+        if self.solver is None:
+            return solve_linear(lambda v: push_forward(self.residual, [x], [v])[1][0], left, x, line=None)
+        return solve_with(self.solver, [x, *self.data], ops.copy, left, user_line())  # never differentiated
+
+    def verify(self, tol: float) -> None:
+        """A small residual is enough. Otherwise the equations may only be badly scaled, as a Newton step will show."""
+        x, tol = self.vector, max(tol, 100 * _epsilon(self.vector))
+        (left,), allowed = self.residual(x), tol * (1 + _largest(x))
+        size, nudged = _largest(left), _largest(self.residual(x + allowed)[0] - left)
+        small = (size == 0) | ((size <= tol) & (size <= nudged))
+        close = cond(small, lambda: True, lambda: _largest(self.step()) <= allowed)
+        text = "the solver given to ad.implicit did not reach a root: the residual at its answer is {}."
+        advice = "Tighten the solver, or pass a larger tol."
+        (self.vector,) = _checked([x], close & (allowed < math.inf), size, f"{text} {advice}")
 
 
 def _checked(x: Sequence[Tensor], holds: Tensor, error: Tensor, message: str) -> list[Tensor]:
@@ -211,7 +312,7 @@ def _checked(x: Sequence[Tensor], holds: Tensor, error: Tensor, message: str) ->
     return list(x)
 
 
-def _packed(parts: Sequence[Tensor]) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+def packed(parts: Sequence[Tensor]) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
     """Tensors as one real vector, and the way back."""
     vector, unravel = ravel([(ops.real(x), ops.imag(x)) if x.type.kind == "c" else (x,) for x in parts])
     return vector, lambda v: [ops.complex_(*pair) if pair[1:] else pair[0] for pair in unravel(v)]

@@ -21,8 +21,8 @@ WINDOW = 16  # how many directions are kept at first
 MAX_ELEMENTS = 1 << 24  # in the directions that NumPy keeps for a hard system
 
 
-@kernel("Root", halves=True)
-def root(xp: Any, x: Array, *operands: Array, residual: Any) -> Array:
+@kernel("Root", "HostRoot", halves=True)
+def root(xp: Any, x: Array, *operands: Array, **attrs: Any) -> Array:
     return x
 
 
@@ -40,7 +40,12 @@ def host_solve(xp: Any, *inputs: Array, solver: Callable[..., Any], types: Any) 
     return tuple(x.astype(type_.dtype) for x, type_ in zip(results, types, strict=True))
 
 
-@binder("KrylovSolve", passes=400)
+@kernel("HostLinearSolve", host=True)
+def host_linear_solve(xp: Any, b: Array, *others: Array, solver: Any, count: int, transposed: bool, **_: Any) -> Array:
+    return np.array(solver(b, *others[:count], transposed=transposed), b.dtype).reshape(b.shape)
+
+
+@binder("KrylovSolve", passes=20)
 def krylov_solve(xp: Any, signature: Signature) -> Bound:
     operator, type_ = simplified(signature.attrs["operator"]), signature.type
     plan = Plan(operator) if xp is np else None

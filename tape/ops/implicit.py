@@ -1,13 +1,9 @@
-"""The ops behind `fixed_point` and `implicit`: roots of equations, and linear systems known only by their products."""
+"""Roots of equations, and linear systems that are known by their products or by a solver."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tape.ir.attrs import (
-    GRAPH,
-    TRUE,
-    Attr,
-)
+from tape.ir.attrs import GRAPH, TRUE, Attr
 from tape.ir.graph import Graph
 from tape.ir.schema import Draw, Schema
 from tape.ir.types import Type, type_of
@@ -81,6 +77,39 @@ CONVERGED = Schema(
 HOST_SOLVE = Schema(
     "HostSolve", lambda *inputs, solver, types, line: types, differentiable=False, can_fail=True, portable=False
 )
+
+# A `LinearSolver` is `(b, *data, transposed)` on NumPy arrays. With `transposed` it solves the adjoint system.
+LinearSolver = Callable[..., Any]
+
+# The `x`, shaped like `b`, for which `operator(x, *operands) = b`, as a LinearSolver finds it. Inputs: `b`, the `count`
+# arrays of the solver's data, then the operands. Derivatives come from the operator alone.
+HOST_LINEAR_SOLVE = Schema(
+    "HostLinearSolve",
+    lambda b, *others, operator, solver, count, transposed, line: b.with_shape(b.shape),
+    linear=[(0,)],
+    can_fail=True,
+    portable=False,
+)
+
+# As Root, with a LinearSolver for the residual's Jacobian. Its data are the root and the `count` inputs after that.
+HOST_ROOT = Schema(
+    "HostRoot", lambda x, *others, residual, solver, count, line: x, can_fail=True, portable=False, complex=False
+)
+
+
+def solve_with(
+    solver: LinearSolver,
+    data: Sequence[Tensor],
+    product: Callable[[Tensor], Tensor],
+    b: Tensor,
+    line: str,
+    transposed: bool = False,
+) -> Tensor:
+    """The `x` for which `product(x) = b`, differentiable in `b` and in whatever `product` closes over."""
+    graph, captured, _, _ = trace(lambda x: [product(x)], [b.type], "a linear solve").with_literals()
+    inputs = [b, *map(stop_gradient, data), *captured]
+    attrs = {"solver": solver, "count": len(data), "transposed": transposed, "line": line}
+    return apply(HOST_LINEAR_SOLVE, *inputs, operator=graph.without_effects(), **attrs)
 
 
 def solve_linear(product: Callable[[Tensor], Tensor], b: Tensor, after: Tensor, line: str | None) -> Tensor:

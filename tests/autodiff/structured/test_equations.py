@@ -165,3 +165,25 @@ def test_mistakes_are_explained():
         ad.fixed_point(lambda x, p: ad.stack([x, x]) / 2, 1.0, None)
     with pytest.raises(ValueError, match="max_steps"):
         ad.fixed_point(layer, P, P, max_steps=0)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, ad.jit])
+@pytest.mark.parametrize("unit", [1, 1j])
+def test_a_linear_solver_takes_the_place_of_the_krylov_method(transform, unit):
+    matrix, calls = np.array([[3, unit], [0.5, 2]]), []
+
+    def linear_solver(x, params, vector, transposed):
+        calls.append(transposed)
+        jacobian = matrix + params["shift"] * np.eye(2)
+        return {"x": np.linalg.solve(jacobian.conj().T if transposed else jacobian, vector["x"])}
+
+    solve = ad.implicit(
+        lambda x, p: matrix @ x["x"] + p["shift"] * x["x"] - 1,
+        lambda p: {"x": np.linalg.solve(matrix + p["shift"] * np.eye(2), np.ones(2))},
+        linear_solver=linear_solver,
+    )
+    ours = lambda a: ad.real(solve({"shift": a})["x"][0] ** 2)
+    dense = lambda a: ad.real(ad.linalg.solve(matrix + a * np.eye(2), np.ones(2))[0] ** 2)
+    with ad.execution("numpy"):
+        np.testing.assert_allclose(transform(ad.hessian(ours))(0.5).item(), ad.hessian(dense)(0.5).item())
+    assert set(calls) == {False, True}
