@@ -10,7 +10,7 @@ from autodiff.testing.report import Report
 from autodiff.testing.search import Search, isolated
 from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES
-from tests.test_every_op import DRAWN, THROUGH
+from tests.test_every_op import DRAWN, THROUGH, decayed
 
 
 def written(x, y):
@@ -33,6 +33,9 @@ RECORDED_BY = THROUGH | {
     "Iota": lambda x, y: x * ad.eye(2, dtype=x.dtype) * y,
     "LastWrites": written,
     "Print": printed,
+    "Quadrature": THROUGH["Integral"],
+    "RungeKutta": THROUGH["Flow"],
+    "StiffSolve": lambda x, y: decayed(x, y, "LSODA"),
     "Size": lambda x, y: ad.trace(lambda x: x / x.shape[0], ad.TensorSpec((None, 1), x.dtype))(x) * y,
     "Ties": lambda x, y: ad.linalg.eigh(x @ x.T + y)[1] ** 2,
 }

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
+from autodiff.scipy import integrate, signal
 from autodiff.testing import check_gradient, check_op
 from autodiff.testing.op_inputs import op_spaces, op_subject
 from autodiff.testing.packing import inexact, pack, read, weights
@@ -29,12 +30,30 @@ def looped(x, y):
     return ad.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, ad.sin(s[1]) * y), (0, x), max_steps=4)[1]
 
 
+def decayed(x, y, method="DOP853", count=1):
+    """With many rates, reverse mode solves the adjoint equation."""
+    rates, options = ad.tanh(y * np.ones(count)), {"rtol": 1e-12, "atol": 1e-12}
+    return integrate.solve_ivp(
+        lambda t, z: ad.mean(rates) * t - z, (0, 0.1), ad.sin(x[:, 0]), method, [0.1], **options
+    ).y
+
+
+def cube_root(x, y):
+    divided = lambda z, p, vector, transposed: vector / (3 * z**2)
+    return ad.implicit(lambda z, p: z**3 - p, np.cbrt, linear_solver=divided)(1 + x * x + y * y)
+
+
 # An op that holds a graph is checked through a function that records it.
 THROUGH = {
     "Scan": scanned,
     "If": ad.jit(branched),
     "While": ad.jit(looped),
     "Root": lambda x, y: ad.fixed_point(lambda z, p: ad.tanh(z / 4 + p), 0.0, ad.sum(x * y), tol=1e-15),
+    "HostRoot": cube_root,
+    "HostLinearSolve": lambda x, y: signal.lfilter([1.0], [1.0, y[0]], x, axis=0),
+    "Flow": decayed,
+    "AdjointFlow": lambda x, y: decayed(x, y, count=30),
+    "Integral": lambda x, y: integrate.quad(lambda t: ad.exp(t * ad.sin(y[0])), *ad.sin(x[:, 0]))[0],
     "Checkpoint": ad.checkpoint(lambda x, y: ad.tanh(x * y) * y),
     "CustomGradient": lambda x, y: cube(x * y),
 }
@@ -54,6 +73,7 @@ def can_be_drawn(schema):
 
 
 COSTLY = {"Cofactors": 6, "Eig": 6, "Expm": 3, "KrylovSolve": 1, "Root": 0}
+COSTLY |= dict.fromkeys(["HostRoot", "HostLinearSolve", "Flow", "AdjointFlow", "Integral"], 0)
 SCHEMAS = [ad.op_schema(name) for name in ad.list_ops() if name not in THROUGH]
 DRAWN = [schema.name for schema in SCHEMAS if not schema.user_defined and can_be_drawn(schema)]
 
