@@ -12,14 +12,14 @@ from autodiff.nn.elementwise import floats
 from autodiff.transforms.control_flow import scan
 from tape import ops
 from tape.ir.types import Shape, as_shape, broadcast_shapes, float32, int64
+from tape.recorder.composite_cache import cached_composite
 from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
 from tape.variable import Variable
 
 LONG = 1 << 20  # with more scores than this for each head, queries are taken a block at a time
-BLOCK_SCORES = 1 << 21  # about how many scores a block has, over all heads
+BLOCK_SCORES = 1 << 20  # about how many scores a block has, over all heads
 MIN_BLOCK = 64  # queries. Matrix products are slow on fewer.
-CAUSAL_BANDS = 4  # the keys after each band of queries are skipped. Each band is a loop to compile.
 
 
 class KeyValueCache:
@@ -55,6 +55,7 @@ class KeyValueCache:
         return start
 
 
+@cached_composite
 def attention(
     q: Any,
     k: Any,
@@ -147,10 +148,11 @@ def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor
     if not (type(scores := batch * queries * keys) is int and scores > batch * LONG and queries >= 2 * MIN_BLOCK):
         return _at_once(q, mask, last, k, v, spoilt)
     block = min(max(MIN_BLOCK, BLOCK_SCORES // (batch * keys)), queries // 2)
-    skips = last is not None and type(offset) is int
-    band = block * (-(-queries // (block * CAUSAL_BANDS)) if skips else queries // block)
-    whole = queries - queries % block
-    edges, parts = sorted({*range(0, whole, band), whole, queries}), []
+    # The first half of the queries skips the later keys. That takes a second loop, whose 60 MB of memory in the
+    # compiler float64 cannot spare.
+    skips = last is not None and type(offset) is int and q.dtype.itemsize <= 4
+    blocks, parts = queries // block, []
+    edges = sorted({0, blocks // 2 * block * skips, blocks * block, queries})
     for start, stop in pairwise(edges):
         seen = min(max(stop + offset, 1), keys) if skips else keys
         by_query = [_cut(x, -2, start, stop) for x in (q, _cut(mask, -1, 0, seen), last)]

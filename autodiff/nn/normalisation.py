@@ -8,6 +8,7 @@ from autodiff.nn.elementwise import floats
 from autodiff.parameters import check, widened
 from tape import ops
 from tape.ir.types import promote
+from tape.recorder.composite_cache import cached_composite
 from tape.recorder.log import thread
 from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
@@ -22,6 +23,7 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, eps: Any = 1e-5) -> 
     return y if bias is None else y + bias
 
 
+@cached_composite
 def rms_norm(x: Any, scale: Any = None, eps: Any = 1e-6) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * scale`, with the mean taken over the last axis."""
     x = floats(x)
@@ -47,6 +49,7 @@ def _affine(x: Tensor, centred: Tensor, variance: Tensor, eps: Any, scale: Any, 
     return ops.cast(y if bias is None else y + bias, dtype)
 
 
+@cached_composite
 def group_norm(x: Any, scale: Any, bias: Any, groups: int, eps: Any = 1e-5) -> Tensor:
     """Each example of `[batch, *space, channels]`, normalised over space and each of `groups` runs of channels.
 

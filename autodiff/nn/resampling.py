@@ -14,6 +14,7 @@ from autodiff.parameters import widened
 from tape import ops
 from tape.errors import TraceError
 from tape.ir.types import int64, promote
+from tape.recorder.composite_cache import cached_composite
 from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
 
@@ -96,6 +97,7 @@ def _pixel_coordinates(grid: Tensor, size: int, padding: str, align_corners: boo
     return ops.clip(place, 0, size - 1)
 
 
+@cached_composite
 def grid_sample(
     x: Any, grid: Any, method: str = "linear", padding: str = "zeros", align_corners: bool = False
 ) -> Tensor:

@@ -145,9 +145,12 @@ def _windows(x: Tensor, pooling: _Pooling, fill: Any) -> tuple[Tensor, range]:
     if any(map(any, pooling.padding)):
         x = ops.pad(x, [*pooling.padding, (0, 0)], ops.constant(fill, x.dtype))
     for axis, (length, step, gap) in enumerate(zip(*pooling[:3], strict=True)):
-        x = frame(x, 2 * axis + 1, length, step)
-        if gap > 1:
-            x = ops.slice_along(x, 2 * axis + 2, 0, (length - 1) // gap + 1, gap)
+        if gap == 1:
+            x = frame(x, 2 * axis + 1, length, step)
+        else:
+            count = (x.shape[2 * axis + 1] - length) // step + 1
+            taps = [ops.slice_along(x, 2 * axis + 1, start, count, step) for start in range(0, length, gap)]
+            x = ops.stack(taps, 2 * axis + 2)
     return x, range(2, x.ndim - 1, 2)
 
 

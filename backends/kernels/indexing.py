@@ -160,7 +160,7 @@ def gather_on_xla(xp: Any, x: Array, *indices: Array, axis: int) -> Array:
 def _combine_at(ufunc: np.ufunc, x: np.ndarray, key: tuple, values: Array) -> None:
     """`ufunc.at(x, key, values)`, which is itself ten times faster along one axis than along several."""
     axis = sum(type(entry) is slice for entry in key)
-    if not x.flags.c_contiguous or not values.size or (axis and values.size < MANY_VALUES):
+    if not x.flags.c_contiguous or not values.size or (axis and values.size < 256):
         ufunc.at(x, key, values)
         return
     merged, place = _merged(x, key[axis:], axis)

@@ -13,14 +13,14 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.kernels.special_gamma import polygamma
 from backends.registry import Array, kernel
 from tape.ops.elementwise import horner
 from tape.ops.random import LOG_GAMMA_SLOPE, RANDOM_BINOMIAL, RANDOM_LOG_GAMMA, RANDOM_POISSON
 
 SMALL_MEAN = 10  # below this, counts come from inverting the distribution function
-LARGE_SHAPE = 16  # from this on, the slope of a gamma draw comes from its expansion in 1 / shape
+SHIFT = 14  # makes any gamma distribution's shape large enough for an expansion in its reciprocal
 UNROLLED = 8  # terms of a series between two tests of whether it has converged
+QUEUED = 1 << 13  # with more elements than this, XLA repeats only the rejected ones
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -61,14 +61,6 @@ def _piecewise(xp: Any, flags: Array, if_true: Callable[..., Array], if_false: C
     return result
 
 
-def _while(xp: Any, keep_going: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
-    if xp is not np:
-        return lax.while_loop(keep_going, body, state)
-    while keep_going(state):
-        state = body(state)
-    return state
-
-
 def _first_accepted(xp: Any, propose: Callable[..., tuple[Array, Array]], bits: Array, *parameters: Array) -> Array:
     """`propose(u, v, *parameters)` turns two uniform numbers into a candidate, and says whether it is rejected."""
 
@@ -83,12 +75,40 @@ def _first_accepted(xp: Any, propose: Callable[..., tuple[Array, Array]], bits: 
             places, number = places[rejected], number + 1
         return result
 
+    if type(bits.size) is int and bits.size > QUEUED:
+        return _from_queue(xp, attempt, bits, *parameters)
+
     def again(state: tuple[Any, Array]) -> tuple[Any, Array]:
         candidate, rejected = attempt(state[0], bits, *parameters)
         return state[0] + 1, xp.where(state[1] == -np.inf, xp.where(rejected, -np.inf, candidate), state[1])
 
     # No candidate that is accepted is -inf. With one array to carry, XLA makes each round one pass.
     return lax.while_loop(lambda state: (state[1] == -np.inf).any(), again, (0, xp.full(bits.shape, -np.inf)))[1]
+
+
+def _from_queue(xp: Any, attempt: Callable[..., tuple[Array, Array]], bits: Array, *parameters: Array) -> Array:
+    """Attempts in fixed shapes, a chunk at a time, with each rejected element put back at the end of a circular queue.
+
+    The last of many elements takes from five to ten attempts, and repeating them all would cost that many passes.
+    """
+    size, shift = bits.size, (bits.size - 1).bit_length()  # an entry has its attempt's number above its place
+    chunk, mask = size // 32, (1 << shift) - 1
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        head, tail, queue, result = state
+        slots = head + xp.arange(chunk)
+        entries = queue[slots & mask]
+        places = entries & mask
+        candidate, rejected = attempt(entries >> shift, *[_part(x, places) for x in (bits, *parameters)])
+        candidate = xp.where(rejected, -np.inf, candidate)
+        waiting = (slots < tail) & (candidate == -np.inf)
+        ends = tail + xp.cumsum(waiting)
+        queue = queue.at[xp.where(waiting, (ends - 1) & mask, mask + 1)].set(entries + mask + 1, mode="drop")
+        result = result.at[xp.where(slots < tail, places, size)].set(candidate, mode="drop")
+        return xp.minimum(head + chunk, tail), ends[-1], queue, result
+
+    first = np.int64(0), np.int64(size), xp.arange(mask + 1), xp.zeros(size)
+    return lax.while_loop(lambda state: state[0] < state[1], step, first)[3]
 
 
 @kernel(RANDOM_LOG_GAMMA, passes=80)
@@ -112,51 +132,37 @@ def log_gamma(xp: Any, bits: Array, shape: Array) -> Array:
     return result + xp.where(small, xp.log(_uniform(xp, bits, 0)) / shape, 0)
 
 
-def _slope_by_series(xp: Any, y: Array, shape: Array) -> Array:
-    """The sum over n of `(digamma(shape + n + 1) - y) * x ** n / (shape * ... * (shape + n))`, where `x = exp(y)`."""
-    x = xp.where(shape < LARGE_SHAPE, xp.minimum(xp.exp(y), 200), 0)  # no draw is so large
-
-    def add_terms(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        denominator, term, digamma, total = state
-        for _ in range(UNROLLED):
-            denominator = denominator + 1
-            reciprocal = 1 / denominator
-            term, digamma = term * x * reciprocal, digamma + reciprocal
-            total = total + term * (digamma - y)
-        return denominator, term, digamma, total
-
-    digamma = polygamma(xp, shape + 1, order=0)
-    first = shape, xp.ones_like(y), digamma, digamma - y
-    return _while(xp, lambda state: (state[1] > 1e-14).any(), add_terms, first)[3] / shape
-
-
 @functools.cache
-def _slope_expansion(orders: int = 10, degree: int = 20) -> list[list[float]]:
-    """The Taylor coefficients in `u = y - log(shape)` of g[1], g[2], ..., where the slope is sum(g[k] / shape**(k+1)).
+def _slope_expansion(orders: int = 7, degree: int = 12) -> list[list[float]]:
+    """For a large shape the slope is the sum of `g[k](u) / shape ** (k + 1)`, where `u = y - log(shape)`.
 
-    The slope's differential equation in `u` gives `g[0] = u / expm1(u)`, and `g[k] * expm1(u) = g[k-1]' + constant`,
-    where the constant makes the right side zero at `u = 0`.
+    Its differential equation in `u` gives `g[0] = u / expm1(u)`, and `g[k] * expm1(u) = g[k - 1]' + constant`, with the
+    constant that makes the right side zero at 0. Row n has the coefficients of `u ** n` in g[1], g[2] and so on.
     """
     length = degree + 2 * orders
     first = scipy.special.bernoulli(length) / scipy.special.factorial(np.arange(length + 1))
-    rows, g = [], first
+    series, g = [], first
     for k in range(orders):
         g = np.convolve((g * np.arange(len(g)))[2:], first)[: len(g) - 2]
-        rows.append(g[: degree - 2 * k + 1].tolist())
-    return rows
-
-
-def _slope_by_expansion(xp: Any, y: Array, shape: Array) -> Array:
-    u, small, rows = y - xp.log(shape), 1 / shape, _slope_expansion()
-    columns = [horner(small, [0.0, *[row[n] for row in rows if n < len(row)]]) for n in range(len(rows[0]))]
-    corrections = functools.reduce(lambda total, column: total * u + column, columns[::-1])
-    return (xp.where(u == 0, 1, u / xp.expm1(u)) + corrections) * small
+        series.append(g[: degree - 2 * k + 1].tolist())
+    return [[terms[n] for terms in series if n < len(terms)] for n in range(degree + 1)]
 
 
 @kernel(LOG_GAMMA_SLOPE, passes=200)
-@_flat
 def log_gamma_slope(xp: Any, y: Array, shape: Array) -> Array:
-    return _piecewise(xp, shape < LARGE_SHAPE, _slope_by_series, _slope_by_expansion, y, shape)
+    """An expansion at `shape + SHIFT`, lowered by `slope(a) = (digamma(a + 1) - y + exp(y) * slope(a + 1)) / a`."""
+    small, log_shape = 1 / (shape + SHIFT), xp.log(shape + SHIFT)
+    u = xp.maximum(y - log_shape, -5)  # further down, the powers of `exp(y)` leave nothing of the expansion
+    corrections = functools.reduce(lambda total, row: total * u + horner(small, row), _slope_expansion()[::-1], 0.0)
+    slope = (xp.where(u == 0, 1, u / xp.expm1(u)) + corrections * small) * small
+    excess = (
+        log_shape - y - small * (0.5 + small * horner(small * small, [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132]))
+    )
+    x = xp.exp(y)
+    for k in reversed(range(SHIFT)):
+        reciprocal = 1 / (shape + k if k else shape)
+        slope, excess = (excess + x * slope) * reciprocal, excess - reciprocal
+    return slope
 
 
 def _inverted(xp: Any, bits: Array, first: Array, ratio: Callable[[Any], Array]) -> Array:
@@ -175,7 +181,10 @@ def _inverted(xp: Any, bits: Array, first: Array, ratio: Callable[[Any], Array])
     def keep_going(state: tuple[Any, ...]) -> Array:
         return ((u > state[2]) & (state[1] > 1e-20)).any()  # rounding may keep the total short of 1
 
-    return _while(xp, keep_going, add_terms, (0.0, first, first, xp.zeros(bits.shape)))[3]
+    state: Any = 0.0, first, first, xp.zeros(bits.shape)
+    while xp is np and keep_going(state):
+        state = add_terms(state)
+    return (state if xp is np else lax.while_loop(keep_going, add_terms, state))[3]
 
 
 _STIRLING_ERRORS = np.array(

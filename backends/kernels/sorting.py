@@ -9,6 +9,7 @@ from backends.kernels.float_bits import unless_emulated
 from backends.registry import NUMPY, XLA, Array, by_platform, kernel
 
 SHORT = 512  # below this many elements, preparing a faster sort takes longer than NumPy's stable one
+BLOCK = 8  # how many elements one maximum stands for in `top_k`
 
 
 def _ordered_bits(xp: Any, x: Array) -> Array:
@@ -69,11 +70,31 @@ def top_k_on_numpy(xp: Any, x: Array, *, k: int) -> Array:
     return _descending(x)[..., :k].copy()
 
 
+def _top_by_blocks(xp: Any, x: Array, k: int) -> Array:
+    """The largest `k` lie in the `k` blocks with the largest maxima, so only those blocks need sorting."""
+    *lines, length = x.shape
+    if type(length) is not int or length < 2 * BLOCK * k:
+        return length - 1 - argsort_on_xla(xp, x[..., ::-1], axis=len(lines))[..., ::-1][..., :k]
+    margins = [*[(0, 0)] * len(lines), (0, -length % BLOCK)]
+    keys = _ordered_bits(xp, x)
+    keys = xp.pad(keys, margins, constant_values=np.iinfo(keys.dtype).min).reshape(*lines, -(-length // BLOCK), BLOCK)
+    blocks = xp.sort(_top_by_blocks(xp, keys.max(-1), k), -1)  # in order, so that the earlier of two equals still wins
+    candidates = xp.take_along_axis(keys, blocks[..., None], -2).reshape(*lines, k * BLOCK)
+    places = _top_by_blocks(xp, candidates, k)
+    return xp.take_along_axis(blocks, places // BLOCK, -1) * BLOCK + places % BLOCK
+
+
 @kernel("ArgTopK", backend=XLA)
 def top_k_on_xla(xp: Any, x: Array, *, k: int) -> Array:
-    if x.dtype != np.float32:  # only that has a kernel of its own
-        return x.shape[-1] - 1 - argsort_on_xla(xp, x[..., ::-1], axis=x.ndim - 1)[..., ::-1][..., :k]
-    return lax.top_k(xp.where(x != x, np.nan, xp.where(x == 0, 0, x)), k)[1].astype(np.int64)  # it orders by the bits
+    if k == 0 or x.dtype == bool:
+        return xp.argsort(~x.astype(bool), axis=-1, stable=True)[..., :k].astype(np.int64)
+
+    def built_in(x: Array) -> Array:  # it orders by the bits. On a CPU, without the simplifier, it is a slow full sort.
+        return lax.top_k(xp.where(x != x, np.nan, xp.where(x == 0, 0, x)) if x.dtype.kind == "f" else x, k)[1].astype(
+            np.int64
+        )
+
+    return by_platform(built_in, cpu=lambda x: _top_by_blocks(xp, x, k))(x)
 
 
 @kernel("SearchSorted", passes=10)

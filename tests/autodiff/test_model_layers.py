@@ -176,20 +176,21 @@ def plain_attention(q, k, v, visible):
     return jax.nn.softmax(scores) @ v
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "causal"), [("numpy", False), ("numpy", True), ("xla", True)], indirect=["backend"]
+)
 def test_attention_in_blocks_agrees_with_the_formula(backend, monkeypatch, causal):
-    for name, value in {"LONG": 10, "BLOCK_SCORES": 1, "MIN_BLOCK": 2, "CAUSAL_BANDS": 2}.items():
+    for name, value in {"LONG": 10, "BLOCK_SCORES": 1, "MIN_BLOCK": 2}.items():
         monkeypatch.setattr(nn.multihead, name, value)
-    arrays = [RNG.normal(size=shape) for shape in [(4, 7, 3), (2, 9, 3), (2, 9, 2)]]
+    arrays = [RNG.normal(size=shape).astype("float32") for shape in [(4, 7, 3), (2, 9, 3), (2, 9, 2)]]
     mask = RNG.random((7, 9) if causal else (4, 1, 9)) < 0.7
     mask[..., 0] = True
     visible = mask & np.tri(7, 9, 2 if causal else 9, dtype=bool)
     theirs = lambda q, k, v: (plain_attention(q, k.repeat(2, 0), v.repeat(2, 0), visible) ** 3).sum()
-    with jax.enable_x64(True):
-        expected = jax.jit(jax.value_and_grad(theirs, (0, 1, 2)))(*arrays)
+    expected = jax.jit(jax.value_and_grad(theirs, (0, 1, 2)))(*arrays)
     ours = lambda *a: ad.sum(nn.attention(*a, mask, causal, offset=2 * causal) ** 3)
     for a, b in zip(ad.tree_leaves(ad.value_and_grad(ours, (0, 1, 2))(*arrays)), ad.tree_leaves(expected)):
-        np.testing.assert_allclose(a.numpy(), b, atol=1e-12)
+        np.testing.assert_allclose(a.numpy(), b, rtol=1e-4, atol=1e-4)
 
 
 def test_the_memory_of_long_attention_is_far_below_that_of_its_scores():

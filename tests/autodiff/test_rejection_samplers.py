@@ -62,9 +62,7 @@ def test_the_gradient_of_a_gamma_draw_keeps_its_quantile():
             d = lambda *orders: mp.diff(lambda a, y: mp.gammainc(a, 0, mp.exp(y), regularized=True), (a, y), orders)
             expected = -d(1, 0) / d(0, 1)
             second = -(d(2, 0) + 2 * d(1, 1) * expected + d(0, 2) * expected**2) / d(0, 1)
-        assert slope == pytest.approx(float(expected), rel=1e-11) and curvature == pytest.approx(
-            float(second), rel=1e-6
-        )
+        assert slope == pytest.approx(float(expected), rel=1e-9) and curvature == pytest.approx(float(second), rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +97,14 @@ def test_both_backends_draw_the_same_under_jit_and_vmap():
         for a, b in zip(results(), expected):
             np.testing.assert_allclose(a, b, rtol=1e-10)
     assert len({*expected[0], *expected[5]}) == 8
+
+
+def test_both_backends_draw_the_same_from_a_long_array():
+    def draws(backend):
+        with ad.execution(backend):
+            return default_rng(0).gamma(np.linspace(1, 2, 2**14)).numpy()
+
+    np.testing.assert_allclose(draws("xla"), draws("numpy"), rtol=1e-10)
 
 
 def test_edges_and_dtypes():

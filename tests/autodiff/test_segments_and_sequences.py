@@ -55,8 +55,8 @@ def test_large_scatters_agree_with_numpy(ufunc, shape):
 
 def test_top_k_is_a_stable_sort_cut_short(backend):
     odd = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, 0.0, -1.0, 1.0])
-    cases = [RNG.normal(size=(40, 30)), RNG.integers(0, 9, (40, 30)), RNG.permuted(np.tile(odd, (80, 1)), axis=1)]
-    cases += [x.astype("float32") for x in cases]
+    cases = [RNG.normal(size=(9, 61)), RNG.integers(0, 40, (2, 403)), RNG.permuted(np.tile(odd, (80, 1)), axis=1)]
+    cases += [cases[2].astype("float32"), np.tile(odd, (1, 7))]
     results = [ad.top_k(x, k) for x in cases for k in (3, 6)]
     for (values, indices), (x, k) in zip(results, [(x, k) for x in cases for k in (3, 6)]):
         expected = np.argsort(-np.nan_to_num(x, nan=99, posinf=98), kind="stable")[:, :k]
