@@ -2,27 +2,34 @@
 
 import math
 
-from backends.registry import NUMPY
+from backends.registry import NUMPY, XLA
 from tape.ir.graph import Graph
 from tape.ir.schema import INPUT, ITEM, Signature
 from tape.ir.types import HOST
 from tape.ops.control import WHILE
+from tape.ops.indexing import SLICE_UPDATE
 from tape.ops.products import MATMUL
+from tape.recorder.tracing import CONSTANT
 
-NUMPY_CALL = 0.75
+NUMPY_CALL, SCALAR_CALL = 0.75, 0.25  # an op on arrays, and arithmetic on NumPy's scalars
 NUMPY_BYTE = 4e-5  # moving a byte through NumPy, beyond what a fused loop takes
 MAX_PASSES, CACHED_BYTES = 4, 1 << 13  # later passes, and an op's first bytes, are in the cache
 ACCELERATOR_BYTE = 4e-3  # the same where XLA has an accelerator, from which NumPy must also fetch the data
-XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 15.0, 0.3, 100.0
+XLA_CALL, XLA_INPUT, XLA_OUTPUT, XLA_CALLBACK = 15.0, 0.3, 1.0, 100.0
 XLA_BYTE = 4e-5  # of an input or output, which goes to another core and is not written in place
 XLA_HAND_OFF, INLINE_ELEMENTS = 30.0, 1000  # XLA passes all but the smallest programs to another thread
 XLA_PRODUCT, PRODUCT_BYTES = 4.0, 1 << 12  # and each matrix product above this size too
 XLA_WAKING, WAKING_BYTES, WAKINGS = 25.0, 1 << 16, 8  # a larger one wakes the pool, which after a few stays awake
 COMPILE, COMPILE_NODE = 80_000.0, 4000.0
 COMPILE_LOOP, LOOP_BYTES = 4000.0, 1 << 16  # more for each op that is large enough to be vectorised and unrolled
+COMPILE_ARRAY, FEW_ARRAYS = 8000.0, 32  # for each argument, result and operand of a long join, past the first few
+MIN_JOINED = 8  # NumPy joins this many inputs before the call
+JIT_WAIT, JIT_RUNS = 10e6, 1000  # `jit` compiles at once if it takes no longer than this, or pays in this many runs
+MAX_RISK = 10e6  # the most by which the time of compiling may exceed the time that was lost on NumPy
 # A program is compiled once the time that it has lost on NumPy reaches a share of the compile time. Code that has run
 # often tends to go on, so the share falls with the number of runs.
 SHARES = ((0, 1.0), (32, 0.35), (1000, 0.1))
+TRAFFIC_MARGIN = 2  # XLA's count of bytes is rough, and much of what it counts stays in the cache
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
 OPTIMISE_NODE, OPTIMISE_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
 CODEGEN_RUNS = 128
@@ -51,6 +58,10 @@ def _op_saving(signature: Signature) -> float:
         sizes = sizes[1:-1] if schema.writes else sizes[-1:] if schema.selects else []
     if _is_on_device(signature):
         return kernel.passes * (NUMPY_CALL + ACCELERATOR_BYTE * sum(sizes))
+    if XLA in schema.kernels and (lag := schema.kernels[XLA].lag):
+        return kernel.passes * NUMPY_CALL - lag * signature.inputs[0].size
+    if schema.kind == "elementwise" and not any(type_.ndim for type_ in signature.outputs):
+        return kernel.passes * SCALAR_CALL
     hand_off = XLA_PRODUCT if schema is MATMUL and sum(sizes) > PRODUCT_BYTES else 0
     traffic = 0 if kernel.library else min(kernel.passes, MAX_PASSES) * max(sum(sizes) - CACHED_BYTES, 0)
     traffic += kernel.scratch(signature) if kernel.scratch else 0
@@ -60,8 +71,9 @@ def _op_saving(signature: Signature) -> float:
 def saving(graph: Graph) -> float:
     """How much longer one run of a graph takes on NumPy than on XLA."""
     arrays = [node[0] for node in graph.nodes[: graph.arity] if node[0].schema is INPUT]
+    call = XLA_CALL + XLA_INPUT * len(arrays) + XLA_OUTPUT * len(graph.outputs)
+    call += 0 if runs_inline(graph) else XLA_HAND_OFF
     arrays += [graph.nodes[position][0] for position in graph.outputs]
-    call = XLA_CALL + XLA_ARRAY * len(arrays) + (0 if runs_inline(graph) else XLA_HAND_OFF)
     call += XLA_BYTE * sum(op.nbytes for op in arrays if op.type.device == HOST)
     products = [node[0] for node in graph.body if node[0].schema is MATMUL and node[0].type.device == HOST]
     call += XLA_WAKING * min(WAKINGS, sum(op.nbytes + op.inputs[0].nbytes > WAKING_BYTES for op in products))
@@ -86,9 +98,35 @@ def runs_inline(graph: Graph) -> bool:
 
 
 def compile_time(graph: Graph) -> float:
-    return COMPILE + sum(COMPILE_NODE + COMPILE_LOOP * (op.nbytes >= LOOP_BYTES) for op in graph.signatures())
+    """Operands of a long join that are inputs cost nothing, since they are joined before the call."""
+    ops = [op for op in graph.signatures() if op.schema not in (CONSTANT, ITEM)]
+    nodes = sum(COMPILE_NODE + COMPILE_LOOP * (op.nbytes >= LOOP_BYTES) for op in ops)
+    passed = {p for node in graph.body for p in node[1:] if p >= graph.arity or len(node) <= MIN_JOINED}
+    arrays = sum(p < graph.arity and graph.nodes[p][0].schema is INPUT for p in passed) + len(graph.outputs)
+    arrays += sum(p >= graph.arity for node in graph.body for p in node[MIN_JOINED + 1 :])
+    return COMPILE + COMPILE_ARRAY * max(arrays - FEW_ARRAYS, 0) + nodes
+
+
+def excess_traffic(graph: Graph, written: float) -> float:
+    """The time that an executable loses if it writes this many bytes, and NumPy would write fewer for its graph.
+
+    XLA's cost analysis counts the body of a loop once, and so does this.
+    """
+    return 2 * XLA_BYTE * max(written - TRAFFIC_MARGIN * sum(map(_written, graph.signatures())), 0)
+
+
+def _written(op: Signature) -> float:
+    """The bytes that NumPy writes for an op. As in XLA's count, a scatter writes its whole table."""
+    if op.schema is SLICE_UPDATE:
+        return op.inputs[1].nbytes
+    if (kernel := op.schema.kernels.get(NUMPY)) is None:
+        return 0
+    largest = max(op.nbytes, 0 if op.schema.reads_part else sum(type_.nbytes for type_ in op.inputs))
+    return max(kernel.passes, 1) * largest + (kernel.scratch(op) if kernel.scratch else 0)
 
 
 def runs_on_numpy(cost: float, saving: float) -> float:
     """How many runs a program gets before it is compiled, if that takes `cost` and gains `saving` on each run."""
-    return min(max(runs, share * cost // saving) for runs, share in SHARES) if saving > 0 else math.inf
+    if saving <= 0:
+        return math.inf
+    return min(max(runs, max(share * cost, cost - MAX_RISK) // saving) for runs, share in SHARES)

@@ -160,9 +160,12 @@ class Program:
         if self.state >= SCHEDULED:
             return self.due - 1
         saving = costs.saving(self.graph)
-        if self.jitted:  # `jit` does not wait, unless NumPy is the faster
-            return 0 if saving > 0 or self.remote or costs.runs_inline(self.graph) else math.inf
-        return costs.runs_on_numpy(self._for_xla().compile_time(), saving) if saving > 0 else math.inf
+        if saving <= 0 and not (self.jitted and (self.remote or costs.runs_inline(self.graph))):
+            return math.inf
+        cost = self._for_xla().compile_time()
+        if self.jitted and cost <= max(costs.JIT_WAIT, costs.JIT_RUNS * saving):
+            return 0
+        return costs.runs_on_numpy(cost, saving)
 
     def _for_xla(self) -> XlaGraph:
         dead = set(self.dead)
@@ -175,6 +178,8 @@ class Program:
         compiled = for_xla.compile()
         self.grow(for_xla.nbytes())
         self.compiled, self.for_xla, self.state = compiled, None, COMPILED
+        if for_xla.excess_traffic() > max(costs.saving(self.graph), costs.XLA_CALL):
+            self.due = math.inf  # XLA has made a program that is slower than NumPy, and only "xla" mode will run it
 
     # Running
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,6 +41,7 @@ class Kernel:
         host: it is Python code, which an XLA program has to call back.
         library: XLA is no faster on a large array, as when both call LAPACK.
         scratch: `(signature)` to the bytes of its temporaries on NumPy, if those can dwarf its operands.
+        lag: the microseconds for each element of its first operand by which it is slower on XLA than on NumPy.
         range_check: it fails just when it would on the least or the greatest element of its one operand, on either
             backend. A device can then report the failure later, from those two.
     """
@@ -50,6 +52,7 @@ class Kernel:
     host: bool = False
     library: bool = False
     scratch: Callable[[Signature], int] | None = None
+    lag: float = 0
     range_check: bool = False
 
 
@@ -135,6 +138,7 @@ class _Lowering(threading.local):
     platform: str | None = None  # what it will run on; None if it is exported, or is part of one of JAX's
     loops = 0  # how many loops the op being lowered is inside
     barriers = 0  # how many optimisation barriers it has
+    barrier_bytes = 0  # and how much goes through them
     barrier_in_loop = False
 
 
@@ -153,6 +157,8 @@ def lowering_for(platform: str) -> Iterator[None]:
 def barrier(arrays: T) -> T:
     """The same arrays, which XLA will not fuse with what makes them."""
     lowering.barriers += 1
+    if lowering.platform is not None:
+        lowering.barrier_bytes += sum(x.nbytes for x in jax.tree.leaves(arrays))
     lowering.barrier_in_loop |= lowering.loops > 0
     return lax.optimization_barrier(arrays)
 

@@ -1,5 +1,5 @@
-import math
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,11 +8,14 @@ import numpy as np
 from jax import lax
 from scipy.linalg import get_blas_funcs
 
-from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, kernel
+from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform, kernel
 from tape.ir.schema import Signature
 from tape.ops.cumulative import CUMSUM
 
 BLOCK = 60  # not a power of two, so that the blocks' elements do not compete for the same cache lines
+LARGE = 1 << 15  # elements
+WIDE = 256  # NumPy goes slab by slab if each has this many elements
+TILE = 64  # lines that are transposed at a time, so that they stay in the cache
 
 
 @kernel("Prod", passes=2)
@@ -26,20 +29,45 @@ def _directed(scan: Bound, signature: Signature) -> Bound:
     return (lambda *inputs: scan(*[x[back] for x in inputs])[back]) if signature.attrs["reverse"] else scan
 
 
+def _slabs(x: np.ndarray, axis: int) -> np.ndarray:
+    """A copy with this axis first, so that each step of a scan works on contiguous memory."""
+    if axis < x.ndim - 1 or not x.flags.c_contiguous or x.size < LARGE:
+        return np.array(np.moveaxis(x, axis, 0), order="C")
+    return _transposed(x.reshape(-1, x.shape[-1])).reshape(x.shape[-1], *x.shape[:-1])
+
+
+def _from_slabs(slabs: np.ndarray, axis: int) -> np.ndarray:
+    if axis < slabs.ndim - 1 or slabs.size < LARGE:
+        return np.moveaxis(slabs, 0, axis)
+    return _transposed(slabs.reshape(len(slabs), -1)).reshape(*slabs.shape[1:], len(slabs))
+
+
+def _transposed(x: np.ndarray) -> np.ndarray:
+    result = np.empty(x.shape[::-1], x.dtype)
+    for start in range(0, len(x), TILE):
+        result[:, start : start + TILE] = x[start : start + TILE].T
+    return result
+
+
+def _steps(signature: Signature) -> Iterator[tuple[int, int]]:
+    """Each two neighbouring indices along the axis, in the order of the scan."""
+    indices = range(signature.type.shape[signature.attrs["axis"]])
+    return itertools.pairwise(indices[::-1] if signature.attrs["reverse"] else indices)
+
+
 @binder("Cumsum", "Cumprod", backend=NUMPY, passes=6)
 def accumulate(xp: Any, signature: Signature) -> Bound:
     ufunc, axis = np.add if signature.schema is CUMSUM else np.multiply, signature.attrs["axis"]
 
     def by_slabs(x: np.ndarray) -> np.ndarray:
-        result = np.array(x, order="C")
-        slabs = np.moveaxis(result, axis, 0)
-        for index in range(1, len(slabs)):
-            ufunc(slabs[index - 1], slabs[index], out=slabs[index])
-        return result
+        slabs = _slabs(x, axis)
+        for last, index in _steps(signature):
+            ufunc(slabs[last], slabs[index], out=slabs[index])
+        return _from_slabs(slabs, axis)
 
-    # `accumulate` walks one line at a time, which strides through memory unless the axis is the last.
-    wide = math.prod(signature.type.shape[axis + 1 :]) >= 256
-    return _directed(by_slabs if wide else lambda x: ufunc.accumulate(x, axis), signature)
+    # `accumulate` walks one line at a time, and is not vectorised.
+    wide = signature.type.size >= WIDE * signature.type.shape[axis]
+    return by_slabs if wide else _directed(lambda x: ufunc.accumulate(x, axis), signature)
 
 
 @binder("LinearRecurrence", backend=NUMPY, passes=15)
@@ -48,11 +76,10 @@ def recurrence_on_numpy(xp: Any, signature: Signature) -> Bound:
     length = signature.type.shape[axis]
 
     def by_slabs(factors: np.ndarray, terms: np.ndarray) -> np.ndarray:
-        result = np.array(terms, order="C")
-        factors, slabs = factors.swapaxes(axis, 0), result.swapaxes(axis, 0)
-        for index in range(1, length):
-            slabs[index] += factors[index] * slabs[index - 1]
-        return result
+        factors, slabs = _slabs(factors, axis), _slabs(terms, axis)
+        for last, index in _steps(signature):
+            slabs[index] += factors[index] * slabs[last]
+        return _from_slabs(slabs, axis)
 
     def by_lines(factors: np.ndarray, terms: np.ndarray) -> np.ndarray:
         # Each line solves a bidiagonal system whose diagonal is one.
@@ -64,7 +91,7 @@ def recurrence_on_numpy(xp: Any, signature: Signature) -> Bound:
             line[:] = solve(1, band.T, line, lower=1, diag=1, overwrite_x=1)
         return result.swapaxes(axis, -1)
 
-    return _directed(by_lines if 0 < signature.type.size < length**2 else by_slabs, signature)
+    return _directed(by_lines, signature) if 0 < signature.type.size < length * min(length, WIDE) else by_slabs
 
 
 def _scanned(step: Callable[..., Array], start: int, *inputs: Array, axis: int, reverse: bool) -> Array:
@@ -74,9 +101,18 @@ def _scanned(step: Callable[..., Array], start: int, *inputs: Array, axis: int, 
         carry = step(carry, *slabs)
         return carry, carry
 
-    moved = tuple(jnp.moveaxis(x, axis, 0) for x in inputs)
+    apart = _in_row_major if axis and type(inputs[0].size) is int and inputs[0].size >= LARGE else lambda x: x
+    moved = tuple(jnp.moveaxis(apart(x), axis, 0) for x in inputs)
     first = jnp.full(moved[0].shape[1:], start, moved[0].dtype)
-    return jnp.moveaxis(lax.scan(body, first, moved, reverse=reverse)[1], 0, axis)
+    return apart(jnp.moveaxis(lax.scan(body, first, moved, reverse=reverse)[1], 0, axis))
+
+
+def _in_row_major(x: Array) -> Array:
+    """Keep a transpose from being fused with the ops around it, which would then stride through memory.
+
+    A barrier alone lets XLA choose a transposed layout on both sides, but a vector has only one layout.
+    """
+    return barrier(x.reshape(-1)).reshape(x.shape)
 
 
 def _blocked_cumsum(x: Array) -> Array:

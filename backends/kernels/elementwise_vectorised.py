@@ -1,8 +1,9 @@
-"""Branch-free float32 functions, for which XLA on a CPU calls the C library once for each element.
+"""Functions for which XLA on a CPU calls the C library once for each element.
 
 These are polynomials, which it vectorises. They take longer to compile, so small arrays keep XLA's own.
 """
 
+from functools import partial
 from math import factorial, inf, log, nan, pi
 
 import jax.numpy as jnp
@@ -74,6 +75,31 @@ _FUNCTIONS: dict[str, Bound] = {
     "pow": _pow,
 }
 
+# pi / 2 in three pieces of 33 bits, whose products with up to 2**20 are exact, and then the rest.
+_QUARTER = (1 << 190 + 192) // _TURN
+_QUARTERS = [(_QUARTER >> 193 - end) % 2**33 * 2.0 ** (1 - end) for end in (33, 66, 99)] + [
+    _QUARTER % 2**94 * 2.0**-192
+]
+_WIDE_SINE, _WIDE_COSINE = ([(-1) ** k / factorial(2 * k + odd) for k in range(1, 10)] for odd in (1, 0))
+
+
+def _wide_sine(quarters: int, library: Bound, x: Array) -> Array:
+    """`sin(x + quarters * pi / 2)` in float64. An array with a very large element is left to the library."""
+
+    def polynomial(x: Array) -> Array:
+        count, rest = jnp.round(x * (2 / pi)), x
+        for piece in _QUARTERS:
+            rest = rest - count * piece
+        square, quadrant = rest * rest, count.astype(np.int32) + quarters
+        sine = jnp.where(x == 0, x, rest + rest * square * horner(square, _WIDE_SINE))
+        value = jnp.where(quadrant & 1, 1 + square * horner(square, _WIDE_COSINE), sine)
+        return jnp.where(quadrant & 2, -value, value)
+
+    return lax.cond(jnp.all(jnp.abs(x) < 2**20), polynomial, library, x)
+
+
+_WIDE: dict[str, Bound] = {"sin": partial(_wide_sine, 0, jnp.sin), "cos": partial(_wide_sine, 1, jnp.cos)}
+
 # XLA turns `atan2(y, 1)` into an `atan` that JAX 0.10 miscompiles for 512-bit vectors. The barrier hides the 1.
 _GUARDED: dict[str, Bound] = {
     "atan2": lambda y, x: jnp.atan2(y, barrier(x)),
@@ -85,5 +111,5 @@ def fastest(name: str, signature: Signature) -> Bound:
     """`jax.numpy`'s function of this name, or on a CPU the one here if that is faster at this signature."""
     result = signature.type
     large = isinstance(result.size, int) and result.size >= MIN_SIZE  # an exported size may be a symbol
-    suits = large and result.kind == "f" and result.dtype != np.float64
-    return by_platform(getattr(jnp, name), cpu=(_FUNCTIONS if suits else _GUARDED).get(name))
+    vectorised = {} if not large or result.kind != "f" else _WIDE if result.dtype == np.float64 else _FUNCTIONS
+    return by_platform(getattr(jnp, name), cpu=vectorised.get(name) or _GUARDED.get(name))

@@ -3,8 +3,12 @@ from typing import Any
 
 import numpy as np
 
+from backends.kernels.reductions import LARGE, total
 from backends.registry import NUMPY, XLA, Bound, barrier, binder, by_platform
 from tape.ir.schema import Signature
+from tape.ir.schema import signature as signature_of
+from tape.ir.types import type_of
+from tape.ops.reductions import SUM
 
 
 @binder("MatMul", backend=XLA, halves=True)
@@ -12,6 +16,10 @@ def matmul(xp: Any, signature: Signature) -> Bound:
     a, b = signature.inputs
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product fuses with its neighbours
         return xp.multiply
+    if a.ndim == b.ndim == 1 and type(a.size) is int and a.size >= LARGE and signature.type.dtype.char in "fd":
+        # On a CPU, XLA adds the terms one by one. That takes five times as long as a sum does, and drifts.
+        summed = total(xp, signature_of(SUM, (type_of(a.shape, signature.type.dtype),), axes=(0,)))
+        return by_platform(xp.matmul, cpu=lambda x, y: summed(x * y))
     work = a.size * b.shape[-1]
     if a.ndim > 1 and b.ndim == 2 and type(work) is int and work >= 1 << 21:
         # On a CPU, XLA would copy a stack to flatten it, and fold a transpose into the product, which then takes a

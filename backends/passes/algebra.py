@@ -8,7 +8,7 @@ from backends.passes.simplify import Simplifier
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import TO_DEVICE, Schema, signature
 from tape.ir.types import HALVES, type_of
-from tape.ops.arithmetic import ADD, MUL, NEG, SUB
+from tape.ops.arithmetic import ADD, CONJ, MUL, NEG, SUB
 from tape.ops.linalg import FACTORED_SLOGDET, LU, SLOGDET
 from tape.ops.reductions import SUM, count
 from tape.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
@@ -112,6 +112,7 @@ def _slogdet(graph: Rewriter, node: Node) -> int | None:
 _RULES: dict[Schema, Callable[[Rewriter, Node], int | None]] = {
     MUL: _multiply,
     ADD: _add,
+    CONJ: lambda graph, node: None if node[0].type.kind == "c" else node[1],
     SLOGDET: _slogdet,
     SUM: _sum,
     RESHAPE: _reshape,

@@ -13,9 +13,9 @@ import numpy as np
 
 from backends.passes.find_loops import MAX_LAG, Repeat, repeats
 from backends.passes.rewriter import Rewriter
-from backends.registry import Array, kernel
-from tape.ir.graph import Graph, extract
-from tape.ir.schema import Schema, input_node
+from backends.passes.stacks import STACK, row_key
+from tape.ir.graph import Graph, Node, extract
+from tape.ir.schema import Signature, input_node
 from tape.ir.types import HOST, Type, bool_, int64, type_of
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import SCAN
@@ -25,13 +25,6 @@ from tape.recorder.tracing import CONSTANT, constant_attrs
 
 LARGE_BYTES, LONG_NODES = 1 << 18, 2000  # steps on large arrays gain more from fusing, unless there are very many
 SPARE_BYTES = 1 << 18  # a loop may stack this much in vain, and four times as much may be copied for it
-
-STACK = Schema("Stack", lambda *rows: rows[0].with_shape((len(rows), *rows[0].shape)), kind="movement", listed=False)
-
-
-@kernel(STACK)
-def _stack(xp: Any, *parts: Array) -> Array:
-    return xp.stack(parts)
 
 
 def rolled(graph: Graph) -> Graph:
@@ -46,7 +39,20 @@ def rolled(graph: Graph) -> Graph:
 
 
 def _row(rewriter: Rewriter, table: int, index: int) -> int:
-    return rewriter.op(SLICE, table, index, key=(INDEX, *[(0, size, 1) for size in rewriter.type(table).shape[1:]]))
+    return rewriter.op(SLICE, table, index, key=row_key(rewriter.type(table).shape))
+
+
+def _indexed_axis(nodes: Sequence[Node], position: int) -> int | None:
+    """The axis along which a node takes one constant index, if that is all that it does."""
+    op, *operands = nodes[position]
+    if op.schema is not SLICE or len(operands) != 2 or nodes[operands[1]][0].schema is not CONSTANT:
+        return None
+    key = op.attrs["key"]
+    return key.index(INDEX) if INDEX in key and key == row_key(op.inputs[0].shape, key.index(INDEX)) else None
+
+
+def _touched_bytes(op: Signature) -> int:
+    return op.inputs[1].nbytes if op.schema.writes else op.nbytes
 
 
 class _Loop:
@@ -67,15 +73,18 @@ class _Loop:
             return False
         if any(ops[offset].items is not None for offset in self.read):
             return False
+        if all(_indexed_axis(graph.nodes, p) is not None for p in range(start, start + period)):
+            return False  # these are rows of a table already
         # A checkpoint keeps one step in many. A few unread rows are the steps that are special.
         if sum(max(steps - len(self.read[p]) - MAX_LAG, 0) * ops[p].nbytes for p in self.stacks()) > SPARE_BYTES:
             return False
         middle = graph.nodes[start + MAX_LAG * period : self.repeat.end - MAX_LAG * period]
         pairs = [pair for a, b in zip(middle, middle[period:]) for pair in zip(a[1:], b[1:])]  # noqa: B905
         loose = {p for p, q in pairs if p != q and p < start and p not in stacked}  # such as each layer's weights
+        loose = {p for p in loose if _indexed_axis(graph.nodes, p) is None}
         if sum(graph.nodes[p][0].nbytes for p in loose) > 4 * SPARE_BYTES:
             return False
-        return period * steps >= LONG_NODES or all(op.nbytes <= LARGE_BYTES for op in ops)
+        return period * steps >= LONG_NODES or all(_touched_bytes(op) <= LARGE_BYTES for op in ops)
 
 
 class _Roller(Rewriter):
@@ -109,16 +118,39 @@ class _Roller(Rewriter):
                 position = starts[position].repeat.end
             else:
                 self.moved[position] = self._copy(*nodes[position])
+                self._note_row(position)
                 position += 1
         return self.graph(list(map(self.value, self.old.outputs))).pruned()
 
+    def _note_row(self, position: int) -> None:
+        """A loop that reads `x[0]`, `x[1]`, ... can use `x` as its table."""
+        nodes = self.old.nodes
+        if (axis := _indexed_axis(nodes, position)) is not None:
+            _, x, index = nodes[position]
+            table, others = self.value(x), [a for a in range(nodes[x][0].type.ndim) if a != axis]
+            table = self.op(TRANSPOSE, table, axes=(axis, *others)) if axis else table
+            self.rows[position] = table, np.frombuffer(nodes[index][0].attrs["data"], nodes[index][0].type.dtype).item()
+
     def _copy(self, op: Any, *operands: int) -> int:
-        if op.schema is not CONCAT or len(set(op.inputs)) > 1 or sum(p in self.rows for p in operands) < 4:
+        if op.schema not in (CONCAT, STACK) or len(set(op.inputs)) > 1 or sum(p in self.rows for p in operands) < 4:
             return self.add((op, *map(self.value, operands)))
+        parts = self.read(operands, self, self._gathered)
+        if op.schema is STACK:
+            return parts
         axes = list(range(1, op.type.ndim + 1))
         axes.insert(op.attrs["axis"], 0)
-        parts = self.read(operands, self, lambda table, rows: self.op(GATHER, table, self.integers(rows), axis=0))
         return self.op(RESHAPE, self.op(TRANSPOSE, parts, axes=tuple(axes)), shape=op.type.shape)
+
+    def _gathered(self, table: int, rows: list[int]) -> int:
+        whole = rows == list(range(self.type(table).shape[0]))
+        return table if whole else self.op(GATHER, table, self.integers(rows), axis=0)
+
+    def _stack(self, values: list[int]) -> int:
+        ops = [self.nodes[value][0] for value in values]
+        if ops[0].schema is not CONSTANT:
+            return self.op(STACK, *values)
+        type_ = type_of((len(ops), *ops[0].type.shape), ops[0].type.dtype)
+        return self.op(CONSTANT, type=type_, data=b"".join([op.attrs["data"] for op in ops]))
 
     def value(self, position: int) -> int:
         if position not in self.moved:
@@ -126,18 +158,17 @@ class _Roller(Rewriter):
             self.moved[position] = _row(self, table, self.integers(index))
         return self.moved[position]
 
-    def integers(self, values: Any) -> int:
-        array = np.array(values, int64)
-        return self.op(CONSTANT, type=type_of(array.shape, int64), data=array.tobytes())
-
     def zeros(self, type_: Type) -> int:
         return self.shaped(BROADCAST, self.op(CONSTANT, **constant_attrs(0, type_.with_shape(()))), type_.shape)
 
     def read(self, positions: Sequence[int], rewriter: Rewriter, pick: Callable[[int, list[int]], int]) -> int:
         """Read these nodes from tables, into `rewriter`. `pick(table, rows)` is how that selects rows of a table."""
         rows = {p: self.rows[p] for p in positions if p in self.rows}
-        if loose := list(dict.fromkeys([p for p in positions if p not in rows])):
-            stack = self.op(STACK, *map(self.value, loose))
+        kinds = defaultdict(list)  # inputs are stacked before the call, and constants now, so each kind is kept apart
+        for p in dict.fromkeys([p for p in positions if p not in rows]):
+            kinds[p < self.arity, self.nodes[self.value(p)][0].schema is CONSTANT].append(p)
+        for loose in kinds.values():
+            stack = self._stack(list(map(self.value, loose)))
             rows |= {p: (stack, index) for index, p in enumerate(loose)}
         places = [rows[p] for p in positions]
         # The largest table is not copied to join the rest, which tend to be the first step's values.

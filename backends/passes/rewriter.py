@@ -5,9 +5,12 @@ A pass subclasses it, overrides `add` to replace the nodes that it knows, and ca
 
 from typing import Any
 
+import numpy as np
+
 from tape.ir.graph import Builder, Graph
 from tape.ir.schema import Schema, signature
-from tape.ir.types import Shape
+from tape.ir.types import Shape, int64, type_of
+from tape.recorder.tracing import CONSTANT
 
 
 class Rewriter(Builder):
@@ -25,6 +28,11 @@ class Rewriter(Builder):
     def shaped(self, schema: Schema, position: int, shape: Shape) -> int:
         """A reshape or broadcast to this shape, unless the node has it already."""
         return position if self.type(position).shape == shape else self.op(schema, position, shape=shape)
+
+    def integers(self, values: Any) -> int:
+        """A constant from an integer, or a list of them."""
+        array = np.array(values, int64)
+        return self.op(CONSTANT, type=type_of(array.shape, int64), data=array.tobytes())
 
     def items(self, position: int) -> list[int]:
         """A node for each result of an op that has several."""

@@ -72,6 +72,11 @@ class XlaGraph:
         """What its executables keep alive, as the caches weigh it."""
         return sum(_nbytes(key[0]) for key in self._keys())
 
+    def excess_traffic(self) -> float:
+        """Once it is compiled: the time that a run on the host loses by copies that NumPy would not make."""
+        found = [(stage.graph, executables.get(stage.key)) for stage in self.stages if self.device == HOST]
+        return sum(costs.excess_traffic(graph, x.bytes_written()) for graph, x in found if type(x) is Executable)
+
     def compile(self) -> Runner:
         """Calling the result gives the outputs, or None if NumPy has to run the graph to find an error."""
         pipeline = Pipeline(self.graph, self.stages, self._runner)

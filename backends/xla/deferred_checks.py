@@ -8,8 +8,8 @@ import numpy as np
 
 from backends.devices.unchecked import Checks, Report, Unchecked, merged, subject_to
 from backends.numpy.plan import Plan
-from backends.passes.reroll_loops import STACK
 from backends.passes.rewriter import Rewriter
+from backends.passes.stacks import STACK
 from backends.registry import NUMPY, XLA, Array, Bound, bind, binder, can_fail
 from backends.xla.lowering import with_flag
 from tape.errors import Failure

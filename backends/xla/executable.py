@@ -12,8 +12,8 @@ from backends.devices import jax_device, put, sharding_of
 from backends.registry import Array, lowering, lowering_for
 from backends.xla.lowering import lower, pinned_settings, with_flag
 from backends.xla.options import compile_with, compiler_options
+from backends.xla.packed_inputs import PackedInputs
 from backends.xla.routines import as_routine, suits_routine
-from backends.xla.scalar_inputs import PackedScalars
 from tape.ir.graph import Graph
 from tape.ir.schema import INPUT
 from tape.ir.types import HOST
@@ -37,8 +37,9 @@ class Executable:
         types = graph.input_types
         # XLA would copy an output that is an input or another output.
         computed = [p for p in dict.fromkeys(graph.outputs) if graph.nodes[p][0].schema is not INPUT]
-        self.packed = packed = PackedScalars(graph, computed)
-        slots = {position: slot for slot, position in enumerate([*computed, *packed.arrays])}
+        self.packed = packed = PackedInputs(graph, computed)
+        slots = {position: slot for slot, position in enumerate([*computed, *range(graph.arity)])}
+        slots |= {position: slot for slot, position in enumerate(computed)}
         self.order = None if tuple(computed) == graph.outputs else [slots[position] for position in graph.outputs]
         self.pick = picker(packed.arrays)
         self.transferred = [slot for slot, i in enumerate(packed.arrays) if types[i].device != device and not layouts]
@@ -56,27 +57,28 @@ class Executable:
 
         target, sharding = jax_device(device), sharding_of(device)
         shapes = [(types[i].shape, types[i].dtype, layouts[i] if layouts else sharding) for i in packed.arrays]
-        shapes += [((len(indices),), dtype, sharding) for dtype, indices in packed.contents.items()]
+        shapes += [(type_.shape, type_.dtype, sharding) for type_ in packed.types]
         self.is_routine = target.platform == "cpu" and not layouts and suits_routine(packed.graph)
         function = partial(as_routine, program) if self.is_routine else program
-        donors = [slots[index] - len(computed) for index in donated]
-        lowering.barrier_in_loop = False
+        donors = [packed.arrays.index(index) for index in donated if index in packed.arrays]
+        lowering.barrier_in_loop, lowering.barrier_bytes = False, 0
         with pinned_settings(), lowering_for(target.platform):
             specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for shape, dtype, layout in shapes]
             jitted = jax.jit(function, out_shardings=sharding if layouts is None else None, donate_argnums=donors)
             lowered = jitted.lower(*specs)
+        self.barrier_bytes = lowering.barrier_bytes
         self.compiled = compile_with(lowered, compiler_options(target.platform, graph))
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
-        arguments = given = list(self.pick(inputs))
+        arguments = list(self.pick(inputs))
         self.calls += 1
         if not self.calls % SAMPLING_CALLS:
             self._cache_inputs(self.pick_cacheable(inputs))
         if self.device_copies:
-            arguments = list(map(self.device_copies.get, map(id, given), given))
+            arguments = list(map(self.device_copies.get, map(id, arguments), arguments))
         for slot in self.transferred:
             arguments = [*arguments[:slot], put(arguments[slot], self.device), *arguments[slot + 1 :]]
-        if self.packed.pickers:
+        if self.packed.types:
             arguments = arguments + self.packed.pack(inputs)
         try:
             if self.wide:
@@ -93,8 +95,12 @@ class Executable:
         if self.checked and not np.asarray(results.pop()):
             return None
         if self.order is not None:
-            results = list(map((results + given).__getitem__, self.order))
+            results = list(map((results + inputs).__getitem__, self.order))
         return results
+
+    def bytes_written(self) -> float:
+        """By XLA's cost analysis, which does not depend on the clock. It takes a barrier for a copy."""
+        return (self.compiled.cost_analysis() or {}).get("bytes accessedout{}", 0) - self.barrier_bytes
 
     def _cache_inputs(self, arguments: Sequence[Any]) -> None:
         """Keep a copy on the device of each small NumPy input that keeps coming. Passing it saves 2 microseconds."""

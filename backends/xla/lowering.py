@@ -21,6 +21,7 @@ from tape.ops.indexing import SLICE, SLICE_UPDATE
 # a pendulum's gradient ran in 0.5 ms at 85 steps and 5 s at 100. Barriers bound what one fusion can distance.
 BARRIER_INTERVAL = 64
 SAFE_NODES, SAFE_BYTES = 200, 1 << 15  # a graph this short needs none, if copying its ops is cheap
+COPY_BYTES = 1 << 14  # copying this much takes about as long as a barrier costs
 
 
 class UntraceableKernel(TypeError):
@@ -53,9 +54,13 @@ def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     recent: list[int] = []  # what was made since the last barrier
     distance, interval = 0, math.inf if _is_short(graph) else BARRIER_INTERVAL
     constant: set[int] = set()  # XLA should see through these
+    updated = {node[1] for node in graph.body if _writes_little(node[0])}
     for position in range(graph.arity, len(nodes)):
         signature, *operands = nodes[position]
         results.append(_lower_op(signature, [results[operand] for operand in operands]))
+        if signature.schema.reads_part and operands[0] in updated:
+            # Fused into a later op, the read would keep the old array alive, and each write would copy all of it.
+            results[operands[0]], results[position] = barrier((results[operands[0]], results[position]))
         if not operands or (signature.schema.kind == "movement" and constant.issuperset(operands)):
             constant.add(position)
         elif signature.items is None:
@@ -68,6 +73,12 @@ def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
                 results[p] = separated
             recent, distance = [], 0
     return [results[position] for position in graph.outputs]
+
+
+def _writes_little(op: Signature) -> bool:
+    """Whether an op writes a small part of an array that is slow to copy."""
+    sizes = [type_.nbytes for type_ in op.inputs[:2]]
+    return op.schema.writes and all(type(size) is int for size in sizes) and sizes[0] > max(COPY_BYTES, 8 * sizes[1])
 
 
 def _is_short(graph: Graph) -> bool:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from backends.passes.reroll_loops import STACK
+from backends.passes.stacks import STACK
 from backends.registry import XLA, Array, lowering
 from tape.ir.graph import Graph
 from tape.ir.schema import ITEM, Signature

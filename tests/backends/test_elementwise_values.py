@@ -132,6 +132,17 @@ def test_large_float32_arrays_are_accurate_over_all_floats(name):
         assert_agrees(name, getattr(elementwise, name)(*inputs), expected, ulps=3, signed_zeros=True)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_large_float64_arrays_have_accurate_sines(name):
+    rng = np.random.default_rng(0)
+    turns = rng.integers(-(2**19), 2**19, MIN_SIZE) * np.pi / 2
+    moderate = np.concatenate([[0.0, -0.0, 1e-200], turns, rng.normal(0, 2, 1000), rng.uniform(-1e6, 1e6, 1000)])
+    with ad.execution("xla"):
+        for last in (1.0, 1e22, inf, nan):
+            x = np.append(moderate, last)
+            assert_agrees(name, getattr(elementwise, name)(x), getattr(np, name)(x), ulps=3, signed_zeros=True)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_exact_powers_and_logarithms_are_exact(backend, dtype):
     k = np.arange(-30, 31).astype(dtype)

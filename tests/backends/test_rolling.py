@@ -10,6 +10,7 @@ import autodiff as ad
 from backends import program as planning
 from backends.numpy.plan import QUIET, Plan
 from backends.passes.reroll_loops import rolled
+from tape.cache import Cache
 from tests.probes import counting
 from tests.programs import AUTODIFF, arguments, assert_same, programs, run
 
@@ -84,6 +85,36 @@ def test_a_loop_compiles_at_one_size_whatever_its_length(f, sizes):
     assert long < 1.2 * short < whole / 3
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, ad.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(("shape", "axis"), [((), 0), ((2,), 1)])
+def test_a_loop_over_data_whose_states_are_stacked_leaves_nothing_for_each_step(wrap, shape, axis, sizes):
+    data = np.random.default_rng(0).normal(size=100).tolist()
+
+    def f(xp, rate):
+        states = [rate]
+        for number in data:
+            states.append(xp.tanh(rate * states[-1] + number))
+        return xp.sum(xp.cumsum(xp.stack(states, axis), axis=axis) ** 2)
+
+    rate = np.full(shape, 0.4)
+    with ad.execution("xla"):
+        actual = wrap(ad.grad(lambda rate: f(ad, rate)))(rate)
+    np.testing.assert_allclose(actual.numpy().sum(), f(np, rate + 1e-20j).imag * 1e20, rtol=1e-9)
+    assert sizes[-1][1] < 100
+
+
+def test_many_small_inputs_of_a_loop_are_passed_as_one(monkeypatch):
+    rng, executables = np.random.default_rng(0), Cache(10**6)
+    monkeypatch.setattr("backends.xla.compilation.executables", executables)
+    rows, x, expected = rng.normal(size=(100, 3)), ad.zeros(3), np.zeros(3)
+    with ad.execution("xla"):
+        for row in rows:
+            x, expected = ad.tanh(x + row), np.tanh(expected + row)
+        joined = ad.concat(list(rows)) * 2
+        assert_same((x, joined), (expected, 2 * rows.ravel()))
+    assert sum(len(executable.compiled.in_avals[0]) for executable in executables.contents()) < 8
+
+
 def test_a_bad_index_inside_a_rolled_loop_is_still_an_error(sizes):
     table, index, total = ad.asarray(np.arange(30.0)), ad.asarray(0) + 0, 0.0
     with ad.execution("xla"):
@@ -145,24 +176,27 @@ def test_a_loop_over_empty_arrays_compiles():
 
 def repeated(program, steps):
     def loss(inputs):
-        total = 0.0
+        total, vectors = 0.0, []
         for _ in range(steps):
             vector = run(program, AUTODIFF, inputs)[0]
             inputs, total = [vector, *inputs[1:]], total + ad.sum(vector * inputs[0])
-        return total
+            vectors.append(vector)
+        return total + ad.sum(ad.cumsum(ad.stack(vectors, steps % 2), axis=steps % 2) ** 2) / steps
 
     return loss
 
 
-@settings(max_examples=40)
-@given(programs(max_steps=9, reads=False), st.integers(10, 13), st.integers(0, 1000))
+@settings(max_examples=25)
+@given(programs(max_steps=9, reads=False), st.integers(12, 14), st.integers(0, 1000))
 def test_a_random_program_in_a_loop_is_the_same_rolled(program, steps, seed):
     graphs, original = [], planning.Program._run_on_numpy
 
     def both(self, data, undo):
+        expected = QUIET.copy().run(Plan(self.graph), list(self.pick(data)))
         self._optimise()
         graphs.append(shorter := rolled(self.graph))
         results = QUIET.copy().run(Plan(shorter), list(self.pick(data)))
+        assert_same(results, expected)
         assert len(shorter.body) < len(self.graph.body)
         assert_same(results, original(self, data, undo))
         return results
