@@ -112,7 +112,8 @@ def excess_traffic(graph: Graph, written: float) -> float:
 
     XLA's cost analysis counts the body of a loop once, and so does this.
     """
-    return 2 * XLA_BYTE * max(written - TRAFFIC_MARGIN * sum(map(_written, graph.signatures())), 0)
+    expected = sum(map(_written, graph.signatures())) + sum(type_.nbytes for type_ in graph.output_types)
+    return 2 * XLA_BYTE * max(written - TRAFFIC_MARGIN * expected, 0)
 
 
 def _written(op: Signature) -> float:

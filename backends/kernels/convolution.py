@@ -22,7 +22,8 @@ PATCH_BYTES = 1 << 21  # NumPy copies out the patches of this many bytes' worth 
 
 
 def _geometry(signature: Signature) -> Geometry:
-    return Geometry(**{"window": signature.inputs[1].shape[:-2]} | signature.attrs)
+    window: dict[str, Any] = {"window": signature.inputs[1].shape[:-2]}  # the gradient has it as an attr
+    return Geometry(**window | signature.attrs)
 
 
 def _is_depthwise(x: Array, outputs: int, geometry: Geometry) -> bool:

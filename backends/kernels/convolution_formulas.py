@@ -47,7 +47,7 @@ class Geometry(NamedTuple):
         return list(itertools.product(*map(range, [0] * len(self.window), self.spans, self.dilation)))
 
 
-Formula = Callable[[Any, Array, Array, Geometry], Array]  # from `xp` and the op's two operands
+Formula = Callable[..., Array]  # from `xp`, the op's two operands and `geometry`
 
 
 def canvas(xp: Any, x: Array, geometry: Geometry) -> Array:

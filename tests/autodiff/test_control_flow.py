@@ -151,14 +151,14 @@ def test_checkpoint_lowers_peak_memory_on_numpy():
 def test_checkpoint_lowers_the_memory_that_xla_plans(monkeypatch):
     from backends.xla import executable
 
-    sizes, compile_ = [], executable._compile
+    sizes, compile_ = [], executable.compile_with
 
     def measuring(*arguments):
         compiled = compile_(*arguments)
         sizes.append(compiled.memory_analysis().temp_size_in_bytes)
         return compiled
 
-    monkeypatch.setattr(executable, "_compile", measuring)
+    monkeypatch.setattr(executable, "compile_with", measuring)
     with ad.execution("xla"):
         assert_allclose(deep(lambda f: f), deep(ad.checkpoint))
     assert sizes[1] < sizes[0] / 2

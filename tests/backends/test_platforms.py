@@ -57,8 +57,8 @@ def test_an_export_gives_each_platform_its_own_formulation(name):
 
 
 def test_host_ops_in_a_devices_program_follow_its_platform(monkeypatch):
-    texts, compile_ = [], executable._compile
-    monkeypatch.setattr(executable, "_compile", lambda *args: texts.append(args[0].as_text()) or compile_(*args))
+    texts, compile_ = [], executable.compile_with
+    monkeypatch.setattr(executable, "compile_with", lambda *args: texts.append(args[0].as_text()) or compile_(*args))
     monkeypatch.setattr(executable, "lowering_for", lambda platform: registry.lowering_for("gpu"))
     with ad.execution("xla"):
         y = ad.cumsum(np.ones((3001, 2)), 0) * ad.asarray(2.0, device="cpu:1")
