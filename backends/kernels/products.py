@@ -1,9 +1,11 @@
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from backends.kernels.reductions import LARGE, total
+from backends.numpy.blas_threads import on_one_thread, suits_one_thread
 from backends.registry import NUMPY, XLA, Bound, barrier, binder, by_platform
 from tape.ir.schema import Signature
 from tape.ir.schema import signature as signature_of
@@ -31,6 +33,15 @@ def matmul(xp: Any, signature: Signature) -> Bound:
 
 @binder("MatMul", backend=NUMPY)
 def blas_matmul(xp: Any, signature: Signature) -> Bound:
+    product = _product(signature)
+    return (
+        partial(on_one_thread, product)
+        if product is not np.multiply and suits_one_thread(*signature.inputs)
+        else product
+    )
+
+
+def _product(signature: Signature) -> Bound:
     a, b = signature.inputs
     if a.ndim <= 2 and b.ndim <= 2 and signature.nbytes <= 1 << 15:
         return np.ndarray.dot  # half the overhead of `matmul`

@@ -1,0 +1,33 @@
+"""Small products use one of OpenBLAS's threads, and leave the user's setting as it was."""
+
+import numpy as np
+import pytest
+from threadpoolctl import ThreadpoolController
+
+import autodiff as ad
+from backends.numpy import blas_threads
+
+
+def counts():
+    return {library.get_num_threads() for library in blas_threads._libraries}
+
+
+@pytest.mark.skipif(not counts(), reason="NumPy uses another BLAS")
+def test_the_setting_is_one_during_a_small_product_and_comes_back_even_after_an_error():
+    with ThreadpoolController().limit(limits=2, user_api="blas"):
+        before = counts()
+        assert blas_threads.on_one_thread(lambda x, y: counts(), None, None) == {1}
+        with pytest.raises(ValueError):
+            blas_threads.on_one_thread(np.matmul, np.ones(2), np.ones(3))
+        with ad.execution("numpy"):
+            assert (ad.ones((64, 128)) @ ad.ones((128, 64))).numpy().min() == 128
+        assert counts() == before
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [((64, 64), (64, 128), True), ((8, 8), (8, 8), False), ((512, 512), (512, 512), False), ((10**5,), (10**5,), True),
+     ((8, 16, 64), (64, 64), True), ((100, 8, 8), (100, 8, 8), False)],
+)  # fmt: skip
+def test_which_products_are_small(a, b, expected):
+    assert blas_threads.suits_one_thread(ad.zeros(a).type, ad.zeros(b).type) is expected
