@@ -17,6 +17,7 @@ from tape.ir import schema
 from tape.ir.graph import Graph, Node, extract, needed
 from tape.ir.schema import INPUTS, input_node
 from tape.ir.types import Type
+from tape.ops.powers import GraphListener
 from tape.recorder.listeners import Span
 from tape.recorder.listening import Listening
 from tape.recorder.log import thread
@@ -30,7 +31,7 @@ _graphs: Cache[tuple[Graph, list[int]]] = shared_cache("concrete traces")
 _staged: Cache[Any] = shared_cache("transformed concrete traces")
 
 
-class ConcreteTracer(Listening):
+class ConcreteTracer(Listening, GraphListener):
     """A listener that keeps the structure of every op, across flushes, but only the Values that came from outside."""
 
     def __init__(self, followed_outside: Callable[[Value], bool]) -> None:

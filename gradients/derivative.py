@@ -7,25 +7,46 @@ rule into a graph, so that its Python runs once per signature.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
-from gradients.flags import spread
+from gradients import flat_points, masks
+from gradients.flat_points import NEVER
+from gradients.masks import Masked
 from gradients.registry import RULES, Op, Rule, is_built_in
 from gradients.rule_checks import checked, missing_rule, takes_one
 from tape import ops
 from tape.errors import GradientError
 from tape.ir import schema
+from tape.ir.dependence import Prefix
 from tape.ir.graph import Graph
 from tape.ir.schema import Signature
-from tape.ir.types import Type
-from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, marked_parts
+from tape.ir.types import HALVES, Type
+from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE
+from tape.ops.masks import MASK
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of
-from tape.sweep import APPLIES, DROPS, MASKED, MOVES, PLAIN, Cotangent, result_wants
+from tape.sweep import MASKED, NOTHING, PLAIN, Cotangent, Wanted, result_wants
+
+# What a backward pass has to allow for if an op is in it, as bits.
+SELECTS = 1  # it can start a mask
+MASKS = 2  # and an op before it in its span would use that
+STEEP = 4  # see `flat_points.is_steep`
+NARROW = 8  # it gives cotangents in half precision
+
+_CONTROL = (SCAN, COND, WHILE, CHECKPOINT, CUSTOM_GRADIENT)  # their rules take masks through their graphs themselves
+
+
+class Use(NamedTuple):
+    """What follows for a tape from differentiating an op by some of its inputs."""
+
+    reads: Sequence[int]  # the inputs and outputs that it must keep
+    result_wants: int
+    traits: int
 
 
 class TracedVjp(NamedTuple):
-    """A built-in rule, traced. The graph takes the op's values at `reads`, then the cotangents and their mask."""
+    """A built-in rule, traced. The graph takes the op's values at `reads`, then each cotangent and its mask, if any."""
 
     graph: Graph
     reads: tuple[int, ...]  # indices into the op's inputs followed by its outputs
@@ -51,7 +72,7 @@ class Derivative:
     """
 
     __slots__ = (
-        "is_users", "jvps", "masking", "pure", "rule", "selects", "signature", "taylor_graphs", "uses", "version",
+        "is_users", "jvps", "needs_mask", "pure", "rule", "selects", "signature", "taylor_graphs", "uses", "version",
         "vjps",
     )  # fmt: skip
 
@@ -61,64 +82,60 @@ class Derivative:
         self.vjps: dict[Any, TracedVjp] = {}
         self.jvps: dict[tuple[bool, ...], TracedJvp] = {}
         self.taylor_graphs: dict[tuple[bool, ...], Graph] = {}
-        self.uses: dict[tuple[int, ...], tuple[Sequence[int], int]] = {}
+        self.uses: dict[Wanted, Use] = {}
         built_in = self.rule is not None and is_built_in(self.rule)
         self.pure = built_in and is_pure(signature)
         op = signature.schema
         self.is_users = not built_in or op is CUSTOM_GRADIENT
-        self.selects = built_in and op.selects
-        if self.selects or (built_in and op.kind == "movement"):
-            self.masking = MOVES
-        elif op.kind == "elementwise":
-            self.masking = MOVES if built_in and op.linear is True else APPLIES
-        elif len(signature.outputs) == 1 and (op is CHECKPOINT or _overrides_elementwise(signature)):
-            self.masking = APPLIES
-        else:
-            self.masking = DROPS
+        self.selects = built_in and (op.selects or op in _CONTROL)
+        self.needs_mask = not (built_in and (op.selects or op.kind == "movement" or op.linear is True))
 
-    def use(self, wanted: tuple[int, ...]) -> tuple[Sequence[int], int]:
-        """Which inputs and outputs a tape must keep if it follows the wanted inputs, and what the result wants."""
-        outputs = self.signature.outputs
-        reads: Sequence[int] = range(len(wanted) + len(outputs)) if self.rule else ()
+    def use(self, wanted: Wanted) -> Use:
+        signature = self.signature
+        reads: Sequence[int] = range(len(wanted) + len(signature.outputs)) if self.rule else ()
         if self.pure:
             try:
-                traced = self.traced_vjp(
-                    tuple([min(level, PLAIN) for level in wanted]), tuple([t.inexact for t in outputs]), False
-                )
+                traced = self.traced_vjp(unmasked(wanted), tuple([PLAIN * t.inexact for t in signature.outputs]))
                 # With several outputs, the formula may depend on which of them will have a cotangent.
-                reads = traced.reads if len(outputs) == 1 else reads
+                reads = traced.reads if len(signature.outputs) == 1 else reads
             except GradientError:
                 self.pure = False  # so it raises again, but only if this gradient is asked for
-        self.uses[wanted] = reads, result_wants(self, wanted)
+        traits = self.selects * (SELECTS + MASKS * (MASKED in wanted or bool(signature.graphs)))
+        traits += STEEP * flat_points.is_steep(signature)
+        traits += NARROW * any(t.dtype in HALVES for t in compress(signature.inputs, wanted))
+        self.uses[wanted] = Use(reads, result_wants(self, wanted), traits)
         return self.uses[wanted]
 
-    def traced_vjp(self, wanted: tuple[int, ...], arrived: tuple[bool, ...], masked: bool) -> TracedVjp:
+    def plain_vjp(self, wanted: Wanted) -> TracedVjp:
+        """The traced rule of an op with one output, with no masks. It is then kept in `vjps` under `wanted` alone."""
+        traced = self.vjps[wanted] = self.traced_vjp(unmasked(wanted), (PLAIN,))
+        return traced
+
+    def traced_vjp(self, wanted: Wanted, arrived: Wanted, flat: int = NEVER) -> TracedVjp:
+        """`arrived` says of each output whether it has no cotangent, a plain one, or one with a mask."""
         # Without a mask to pass on or to start, what the inputs want of masks makes no difference.
-        simple = wanted if masked or self.selects else tuple([min(level, PLAIN) for level in wanted])
-        key = (simple, arrived, masked)
+        key = (wanted if self.selects or MASKED in arrived else unmasked(wanted), arrived, flat)
         traced = self.vjps.get(key)
         if traced is None:
             traced = self.vjps[key] = self._trace(*key)
-        if arrived == (True,) and not masked:
-            self.vjps[wanted] = traced  # the usual case gets a key that is quicker to look up
         return traced
 
-    def _trace(self, wanted: tuple[int, ...], arrived: tuple[bool, ...], masked: bool) -> TracedVjp:
+    def _trace(self, wanted: Wanted, arrived: Wanted, flat: int) -> TracedVjp:
         signature = self.signature
         count = len(signature.inputs) + len(signature.outputs)
         results: list[tuple[int, int, int | None]] = []
 
         def traced(*arguments: Tensor) -> list[Tensor]:
-            mask = arguments[-1] if masked else None
-            cotangents = spread([(grad, mask) for grad in arguments[count:]], arrived)
-            flat: list[Tensor] = []
-            for index, (grad, new_mask) in self.vjp(arguments[:count], wanted, cotangents):
-                results.append((index, len(flat), None if new_mask is None else len(flat) + 1))
-                flat += [grad] if new_mask is None else [grad, new_mask]
-            return flat
+            rest = iter(arguments[count:])
+            cotangents = [(next(rest), next(rest) if level == MASKED else None) if level else None for level in arrived]
+            outputs: list[Tensor] = []
+            for index, (grad, mask) in self.vjp(arguments[:count], wanted, cotangents, flat):
+                results.append((index, len(outputs), None if mask is None else len(outputs) + 1))
+                outputs += [grad] if mask is None else [grad, mask]
+            return outputs
 
-        grads = [type_ for type_, flag in zip(signature.outputs, arrived, strict=True) if flag] * (1 + masked)
-        graph = graph_of(traced, [*signature.inputs, *signature.outputs, *grads])
+        given = [type_ for type_, level in zip(signature.outputs, arrived, strict=True) for _ in range(level)]
+        graph = graph_of(traced, [*signature.inputs, *signature.outputs, *given])
         reads = [index for index in graph.used_inputs() if index < count]
         graph = graph.pruned([*reads, *range(count, graph.arity)])
         if not graph.body:  # such as Add's: the sweep then takes the results straight from the arguments
@@ -126,7 +143,7 @@ class Derivative:
         return TracedVjp(graph, tuple(reads), tuple(results))
 
     def vjp(
-        self, values: Sequence[Tensor], wanted: Sequence[int], cotangents: Sequence[Cotangent | None]
+        self, values: Sequence[Tensor], wanted: Sequence[int], cotangents: Sequence[Cotangent | None], flat: int = NEVER
     ) -> list[tuple[int, Cotangent]]:
         """Run the rule on the op's inputs and outputs, and give each wanted input its cotangent."""
         signature = self.signature
@@ -136,28 +153,110 @@ class Derivative:
         needs = [bool(level) and type_.inexact for level, type_ in zip(wanted, signature.inputs, strict=True)]
         op = Op(signature, values[:count], values[count:], needs, [c is not None for c in cotangents])
         grads = [c[0] if c else ops.filled(0, type_) for c, type_ in zip(cotangents, signature.outputs, strict=True)]
-        if self.signature.can_fail and not is_built_in(self.rule):
-            op.attrs = {name: value for name, value in op.attrs.items() if name != "line"}
-        mask = cotangents[0][1] if len(cotangents) == 1 and cotangents[0] else None
-        if signature.schema is CHECKPOINT:  # its rule sends the mask back through the ops that it runs again
-            op.mask, mask = mask, None
-        results = self._run(op, grads)
-
-        masks: Sequence[Tensor | None] = [None] * count
-        if mask is not None and self.masking is APPLIES:
-            results = [None if grad is None else ops.where(mask != 0, grad, 0) for grad in results]
-        if MASKED in wanted and self.masking is not DROPS and (mask is not None or self.selects):
-            if self.selects or signature.schema.kind == "movement":
-                masks = self._run(op, [ops.filled(1, signature.type) if mask is None else mask])
-            else:
-                masks = [mask] * count
+        given = [c and c[1] for c in cotangents]
+        results: Sequence[Masked | None]
+        if not is_built_in(self.rule):
+            if signature.can_fail:
+                op.attrs = {name: value for name, value in op.attrs.items() if name != "line"}
+            results = self._by_users_rule(op, grads, given)
+        elif signature.schema in _CONTROL:
+            op.masks, op.needs_masks, op.flat_points = given, [level == MASKED for level in wanted], flat != NEVER
+            results = [x if x is None or type(x) is Masked else Masked(x) for x in self.rule(op, *grads)]
+        elif self.selects or signature.schema.kind == "movement":
+            results = self._by_moving(op, grads[0], given[0], MASKED in wanted)
+        else:
+            results = self._by_dependence(op, grads, given, MASKED in wanted, flat)
         return [
-            (index, (self._fit(grad, type_), None if new is None or level != MASKED else self._fit(new, type_)))
-            for index, (type_, level, grad, new) in enumerate(
-                zip(signature.inputs, wanted, results, masks, strict=True)
+            (
+                index,
+                (
+                    self._fit(x.value, type_),
+                    self._fit(x.mask, type_) if x.mask is not None and level == MASKED else None,
+                ),
             )
-            if grad is not None
+            for index, (type_, level, x) in enumerate(zip(signature.inputs, wanted, results, strict=True))
+            if x is not None and needs[index]
         ]
+
+    def _by_moving(self, op: Op, grad: Tensor, mask: Tensor | None, wants_masks: bool) -> list[Masked | None]:
+        """A rule that only moves its cotangent or leaves parts out does the same to the mask."""
+        moved: Sequence[Tensor | None] = [None] * len(op.inputs)
+        if wants_masks and (mask is not None or self.selects):
+            mask = ops.filled(1, self.signature.type) if mask is None else mask
+            # A backend may leave a Mask op out, which would be wrong for a mask itself.
+            moved = [ops.where(op.inputs[1] != 0, mask, 0), None] if op.name == MASK.name else self._run(op, [mask])
+        return [None if x is None else Masked(x, m) for x, m in zip(self._run(op, [grad]), moved, strict=True)]
+
+    def _by_dependence(
+        self, op: Op, grads: Sequence[Tensor], given: Sequence[Tensor | None], wants_masks: bool, flat: int
+    ) -> list[Masked | None]:
+        """An element of an input gets zero if no selected element of a result depends on it."""
+        signature = self.signature
+        arrived: list[Any] = list(compress(given, op.arrived))
+        is_masked = all(mask is not None for mask in arrived) and (self.needs_mask or wants_masks)
+        if is_masked and self._sums_over_results():
+            op.inputs = tuple(
+                masks.finite_outside(x, self.read_by(arrived, index, x)) if self._may_be_zeroed(index) else x
+                for index, x in enumerate(op.inputs)
+            )
+            op.outputs = tuple(map(masks.finite_outside, op.outputs, given))
+        if flat == NEVER or signature.graphs:
+            gradients = self._run(op, grads)
+        else:
+            gradients = flat_points.gradients(signature, op, grads[0], flat, self._run)
+        results: list[Masked | None] = []
+        for index, x in enumerate(gradients):
+            if x is None or not is_masked:
+                results.append(None if x is None else Masked(x))
+            elif signature.schema.kind == "elementwise":
+                mask = masks.union(arrived)
+                results.append(Masked(masks.masked(x, mask) if self.needs_mask else x, mask))
+            else:
+                flags = self.read_by(arrived, index, x)
+                results.append(Masked(masks.masked(x, flags) if self.needs_mask else x, masks.as_mask(flags, x.type)))
+        return results
+
+    def _sums_over_results(self) -> bool:
+        """Whether the rule can add up terms from selected and other results, as for a weight that a batch shares.
+
+        Zeroing its gradients is then too late: the values that only the other results use must be made finite first.
+        """
+        op = self.signature.schema
+        if op.kind != "other" or op.linear is True:
+            return False
+        return bool(op.linear) or any(type(e) is Prefix for reads in op.depends(self.signature) for e in reads)
+
+    def _may_be_zeroed(self, index: int) -> bool:
+        """A zero in place of a NaN must not make a solver fail."""
+        op: Any = self.signature.schema
+        return not op.can_fail or any(index in group for group in op.linear)
+
+    def read_by(self, selected: Sequence[Tensor], index: int, like: Tensor) -> Tensor:
+        """Booleans that broadcast to `like`, an input or its gradient: where a selected result depends on it."""
+        signature = self.signature
+        if not masks.has_windows(signature):
+            return masks.read_by(selected, signature.schema.depends(signature)[index], like.shape)
+        return self.paired(
+            index, ops.filled(1, signature.inputs[1 - index]), masks.as_mask(selected[0] != 0, signature.type)
+        )
+
+    def paired(self, index: int, other: Tensor, selected: Tensor) -> Tensor:
+        """For a bilinear op, which elements of one input meet a nonzero of the other in a selected result."""
+        ones = ops.filled(1, self.signature.inputs[index])
+        values = [other, ones, selected] if index else [ones, other, selected]
+        ((_, (counts, _)),) = self.vjp(values, (NOTHING, PLAIN) if index else (PLAIN, NOTHING), [(selected, None)])
+        return ops.abs(counts) > 0.5
+
+    def _by_users_rule(self, op: Op, grads: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Masked | None]:
+        """A user's rule need not give zero for zero, so a finite result is kept, and counts as selected if it is not 0.
+
+        Unless the op is elementwise, only the rule's own ops can say more: see `gradients.masked_rules`.
+        """
+        gradients, arrived = self._run(op, grads), list[Any](compress(given, op.arrived))
+        if self._broadcast is None or any(mask is None for mask in arrived):
+            return [None if x is None else Masked(x) for x in gradients]
+        selected = masks.union(arrived) != 0
+        return [None if x is None else masks.settled(ops.expanded(x, self._broadcast), selected) for x in gradients]
 
     def _run(self, op: Op, grads: Sequence[Tensor]) -> list[Tensor | None]:
         assert self.rule is not None
@@ -179,13 +278,8 @@ class Derivative:
         return fit(grad, type_)
 
 
-def _overrides_elementwise(signature: Signature) -> bool:
-    overridden = schema.SCHEMAS.get(signature.attrs["name"]) if signature.schema is CUSTOM_GRADIENT else None
-    if overridden is None or overridden.kind != "elementwise":
-        return False
-    return all(
-        type_.shape == signature.outputs[0].shape for type_ in marked_parts(signature.inputs, signature.attrs)[1]
-    )
+def unmasked(wanted: Wanted) -> Wanted:
+    return tuple([min(level, PLAIN) for level in wanted])
 
 
 def fit(grad: Tensor, type_: Type) -> Tensor:

@@ -1,9 +1,11 @@
 """Jacobians of graphs: one mode of differentiation, batched over a basis."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import reduce
+from itertools import accumulate, cycle
 
 from gradients.forward.jvp import push_forward
+from gradients.masks import Masked, as_mask
 from gradients.reverse.tape import Function, record_on_tape, with_others_fixed
 from tape import ops
 from tape.errors import TraceError
@@ -31,13 +33,17 @@ def best_mode(inputs: Sequence[Type], outputs: Sequence[Type], mode: str) -> str
 
 
 def over_basis(linear: Function, types: Sequence[Type], chunk_size: int | None) -> list[list[Tensor]]:
-    """A linear function at each unit vector. For each argument and result, the stack over that argument's elements."""
+    """A linear function at each unit vector. For each argument and result, the stack over that argument's elements.
+
+    A unit vector selects one element, and so is its own mask: an infinite slope then spoils no other entry.
+    """
     ends = list(accumulate(type_.size for type_ in types))
     total = ends[-1] if ends else 0
 
     def at(index: Tensor) -> Sequence[Tensor]:
         units = [(ops.iota(t.size) + (end - t.size) == index, t) for t, end in zip(types, ends, strict=True)]
-        return linear(*[ops.move(ops.cast(ops.reshaped(unit, t.shape), t.dtype), t.device) for unit, t in units])
+        vectors = [as_mask(ops.reshaped(unit, t.shape), t) for unit, t in units]
+        return linear(*map(Masked, vectors, vectors))
 
     if total == 1:
         stacks = [ops.expand_dims(x, 0) for x in linear(*[ops.filled(1, type_) for type_ in types])]
@@ -74,7 +80,7 @@ def blocks(function: Function, primals: Sequence[Tensor], mode: str, chunk_size:
     ]
 
 
-def jacobian(graph: Graph, arguments: Sequence[Tensor], count: int, mode: str, chunk_size: int | None) -> list[Tensor]:
+def jacobian(graph: Graph, arguments: Sequence[Tensor], count: int, chunk_size: int | None, mode: str) -> list[Tensor]:
     mode = best_mode(graph.input_types[:count], graph.output_types, mode)
     return blocks(of_first(graph, arguments, count), arguments[:count], mode, chunk_size)
 
@@ -84,11 +90,22 @@ def _first_derivatives(graph: Graph, arguments: Sequence[Tensor], count: int) ->
     return lambda *primals: blocks(of_first(graph, arguments, count), primals, mode, None)
 
 
-def hessian(graph: Graph, arguments: Sequence[Tensor], count: int, chunk_size: int | None) -> list[Tensor]:
-    return blocks(_first_derivatives(graph, arguments, count), arguments[:count], "forward", chunk_size)
+def hessian(graph: Graph, arguments: Sequence[Tensor], count: int, chunk_size: int | None, mode: str) -> list[Tensor]:
+    """`mode` is that of the second derivative. The first is taken in reverse."""
+    return blocks(_first_derivatives(graph, arguments, count), arguments[:count], mode, chunk_size)
 
 
-def hessian_product(graph: Graph, arguments: Sequence[Tensor], count: int) -> list[Tensor]:
+def hessian_product(graph: Graph, arguments: Sequence[Tensor], count: int, mode: str) -> list[Tensor]:
     """The last `count` arguments are the vector."""
     inputs, vector = arguments[: graph.arity], arguments[graph.arity :]
-    return push_forward(_first_derivatives(graph, inputs, count), inputs[:count], vector)[1]
+    first = _first_derivatives(graph, inputs, count)
+    if mode == "forward":
+        return push_forward(first, inputs[:count], vector)[1]
+
+    def slopes(*primals: Tensor) -> list[Tensor]:
+        """Each result's slope along the vector. The Hessian is symmetric, so the product is the gradient of that."""
+        pairs = zip(first(*primals), cycle(vector))
+        terms = [ops.sum(ops.real(x * ops.conj(v)), tuple(range(x.ndim - v.ndim, x.ndim))) for x, v in pairs]
+        return [reduce(ops.add, terms[start : start + count]) for start in range(0, len(terms), count)]
+
+    return blocks(slopes, inputs[:count], mode, None)

@@ -21,7 +21,7 @@ class Op:
         arrived: for each output, whether the target depends on it. If not, its `grad` is zeros.
     """
 
-    __slots__ = ("arrived", "attrs", "inputs", "mask", "name", "needs", "outputs")
+    __slots__ = ("arrived", "attrs", "flat_points", "inputs", "masks", "name", "needs", "needs_masks", "outputs")
 
     def __init__(
         self,
@@ -35,7 +35,10 @@ class Op:
         self.attrs: Mapping[str, Any] = MappingProxyType(signature.attrs)
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.needs, self.arrived = tuple(needs), tuple(arrived)
-        self.mask: Tensor | None = None  # for Checkpoint's rule only
+        # For the built-in rules of ops that hold graphs, which take masks through those themselves:
+        self.masks: Sequence[Tensor | None] = (None,) * len(self.outputs)  # of the cotangents
+        self.needs_masks: Sequence[bool] = (False,) * len(self.inputs)  # where the gradient is to be a `Masked`
+        self.flat_points = False  # an infinite slope may follow; see `gradients.flat_points`
 
     def __repr__(self) -> str:
         return f"<{self.name} of {', '.join(str(x.type) for x in self.inputs)}>"
@@ -49,7 +52,7 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 # Forward mode transposes an op's gradient rule, unless the op has one of these:
-# `(signature, inputs, their tangents)` to the outputs' tangents. None is a zero tangent.
+# `(signature, inputs, their tangents)` to the outputs' tangents. Each is a `Masked`, or None for zero.
 JVP_RULES: dict[Schema, Rule] = {}
 
 

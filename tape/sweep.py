@@ -15,14 +15,11 @@ Cotangent = tuple[Any, Any]
 NOTHING, PLAIN, MASKED = 0, 1, 2
 Wanted = tuple[int, ...]  # one of those for each input of an equation
 
-# What an op does with a mask on its result's cotangent.
-DROPS, MOVES, APPLIES = "drops", "moves", "applies"
-
 
 class Differentiable(Protocol):
     """All that the sweep asks of an op."""
 
-    masking: str
+    needs_mask: bool  # its rule multiplies by a slope. Other rules only move or add, and pass a mask on.
 
 
 # One application of an op, as in a jaxpr: a Differentiable, the names of its inputs, and those of its outputs.
@@ -40,20 +37,19 @@ class Algebra(Protocol):
 
     def add(self, a: Any, b: Any) -> Any: ...
 
-    def zeros(self, source: int) -> Any:
-        """The gradient of the source of this index, which no target depends on."""
-
 
 def sweep(
     equations: Iterable[Equation], seeds: Iterable[tuple[Name, Any]], sources: Sequence[Name], algebra: Algebra
 ) -> list[Any]:
-    """The gradient of the targets with respect to each source. A seed is a target's name and its cotangent."""
-    return backpropagate(varied(equations, sources), seeds, sources, algebra)
+    """The gradient of the targets by each source, or None for zero. A seed is a target's name and its cotangent."""
+    cotangents = [(name, (seed, None)) for name, seed in seeds]
+    found = backpropagate(varied(equations, sources), cotangents, sources, algebra)
+    return [cotangent and cotangent[0] for cotangent in found]
 
 
-def varied(equations: Iterable[Equation], sources: Iterable[Name]) -> list[tuple[Equation, Wanted]]:
+def varied(equations: Iterable[Equation], sources: Iterable[Name], level: int = PLAIN) -> list[tuple[Equation, Wanted]]:
     """Activity analysis, forwards: the equations that depend on a source, each with what its inputs want."""
-    wants = dict.fromkeys(sources, PLAIN)
+    wants = dict.fromkeys(sources, level)
     active = []
     for equation in equations:
         op, inputs, outputs = equation
@@ -75,20 +71,24 @@ def useful(equations: Sequence[Equation], targets: Iterable[Name]) -> set[Name]:
 
 def result_wants(op: Differentiable, wanted: Wanted) -> int:
     """A result wants a mask only if this op, or one before it, would use that."""
-    return MASKED if op.masking is APPLIES or (op.masking is MOVES and MASKED in wanted) else PLAIN
+    return MASKED if op.needs_mask or MASKED in wanted else PLAIN
 
 
 def backpropagate(
     active: Sequence[tuple[Equation, Wanted]],
-    seeds: Iterable[tuple[Name, Any]],
+    seeds: Iterable[tuple[Name, Cotangent]],
     sources: Sequence[Name],
     algebra: Algebra,
-) -> list[Any]:
-    """`sweep`, over the equations that `varied` has found."""
+) -> list[Cotangent | None]:
+    """The cotangent of each source, or None if none arrives, through the equations that `varied` has found."""
     cotangents: dict[Name, Cotangent] = {}
     vjp, add, keep = algebra.vjp, algebra.add, set(sources)
+
+    def summed(old: Cotangent, new: Cotangent) -> Cotangent:
+        return add(old[0], new[0]), None if old[1] is None or new[1] is None else add(old[1], new[1])
+
     for name, seed in seeds:
-        cotangents[name] = add(cotangents[name][0], seed) if name in cotangents else seed, None
+        cotangents[name] = summed(cotangents[name], seed) if name in cotangents else seed
     for equation, wanted in reversed(active):
         _, inputs, outputs = equation
         arrived = []
@@ -97,7 +97,5 @@ def backpropagate(
         if any(arrived):
             for index, new in vjp(equation, wanted, arrived):
                 old = cotangents.get(inputs[index])
-                if old is not None:
-                    new = add(old[0], new[0]), None if old[1] is None or new[1] is None else add(old[1], new[1])
-                cotangents[inputs[index]] = new
-    return [cotangents[name][0] if name in cotangents else algebra.zeros(i) for i, name in enumerate(sources)]
+                cotangents[inputs[index]] = new if old is None else summed(old, new)
+    return list(map(cotangents.get, sources))

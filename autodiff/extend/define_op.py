@@ -145,7 +145,7 @@ def _kind(value: Any) -> Any:
 
 
 def define_op(
-    name: str, *, elementwise: bool = False, host: bool = False, linear: bool = False
+    name: str, *, elementwise: bool = False, host: bool = False, linear: bool = False, returns: Any = None
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorate a kernel `(xp, *inputs, *, attrs)` to get a function that records it as the op `name`.
 
@@ -156,6 +156,8 @@ def define_op(
         elementwise: each output element depends only on the same element of the inputs, which broadcast.
         host: the kernel is any Python code, called on NumPy arrays and never compiled.
         linear: the op is linear in its inputs, so forward mode accepts rules that apply it to `grad`.
+        returns: the result's `TensorSpec`, or a tuple of them; or a function from the inputs' specs and the attrs to
+            that, such as `lambda a: a`. Without it, the kernel is run once on made-up inputs to find out.
     """
     if not isinstance(name, str):
         raise TypeError('define_op takes the op\'s name first: write @ad.define_op("Name") above the kernel')
@@ -164,7 +166,7 @@ def define_op(
 
     def decorate(kernel: Callable[..., Any]) -> Callable[..., Any]:
         thread.log.flush()
-        definition = DEFINITIONS[name] = _Definition(UserKernel(name, kernel, elementwise, host), linear)
+        definition = DEFINITIONS[name] = _Definition(UserKernel(name, kernel, elementwise, host, returns), linear)
 
         @functools.wraps(kernel)
         def function(*args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.graphs.specs import TensorSpec
 from autodiff.guards.bytecode import uses
 from backends.numpy.plan import QUIET
 from backends.registry import Bound
@@ -28,6 +29,7 @@ class UserKernel:
     function: Callable[..., Any]
     elementwise: bool
     host: bool
+    returns: Any = None  # see `define_op`
 
     def frozen(self) -> "UserKernel":
         return replace(self, function=_frozen(self.function))
@@ -42,6 +44,8 @@ class UserKernel:
 
     def result_types(self, types: Sequence[Type], attrs: dict[str, Any], real_inputs: Sequence[Any]) -> Any:
         """Run the kernel on NumPy, on made-up inputs unless real ones are given."""
+        if self.returns is not None:
+            return self._declared_types(types, attrs)
         given = self.operands(*types)
         dtypes = [float32 if dtype in HALVES else dtype for dtype in given]
         shape = broadcast_shapes(*[type_.shape for type_ in types]) if self.elementwise else None
@@ -61,6 +65,21 @@ class UserKernel:
             type_of(x.shape if shape is None else shape, narrow.get(x.dtype, as_dtype(x.dtype))) for x in results
         )
         return outputs if isinstance(result, tuple) else outputs[0]
+
+    def _declared_types(self, types: Sequence[Type], attrs: dict[str, Any]) -> Any:
+        specs = [TensorSpec(type_.shape, dtype) for type_, dtype in zip(types, self.operands(*types), strict=True)]
+        declared = self.returns(*specs, **attrs) if callable(self.returns) else self.returns
+        results = declared if isinstance(declared, tuple | list) else [declared]
+        if not results or not all(isinstance(x, TensorSpec) for x in results):
+            raise TypeError(f"`returns` of {self.name} must give an ad.TensorSpec or a tuple of them, not {declared!r}")
+        # A spec holds an unknown size as its name.
+        sizes = {str(size): size for type_ in types for size in type_.shape}
+        if odd := [size for x in results for size in x.shape if type(size) is not int and size not in sizes]:
+            raise ValueError(f"`returns` of {self.name} gave the size {odd[0]!r}, which none of the inputs has")
+        outputs = tuple(type_of(tuple(n if type(n) is int else sizes[n] for n in x.shape), x.dtype) for x in results)
+        if self.elementwise and any(x.shape != broadcast_shapes(*[t.shape for t in types]) for x in outputs):
+            raise ValueError(f"{self.name} is declared elementwise, but `returns` changes the shape of its inputs")
+        return outputs if isinstance(declared, tuple | list) else outputs[0]
 
     def _run(self, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         """The kernel on NumPy. Python code gets arrays of its own, and other kernels arrays that they cannot change."""
@@ -93,10 +112,15 @@ class UserKernel:
         return run
 
     def _as_inferred(self, xp: Any, x: Any, type_: Type) -> Any:
-        if xp.iscomplexobj(x) and type_.kind != "c":
+        is_complex = xp.iscomplexobj(x) and type_.kind != "c"
+        if self.returns is not None and (is_complex or (xp.shape(x) != type_.shape and not self.elementwise)):
+            found = type_of(xp.shape(x), xp.asarray(x).dtype)
+            raise TypeError(f"the kernel of {self.name} returned {found}, but its `returns` declares {type_}")
+        if is_complex:
             raise TypeError(
                 f"the kernel of {self.name} returned complex numbers, and earlier {type_.dtype} for the same "
-                "input types. A result's dtype may not depend on values: cast it in the kernel."
+                "input types. A result's dtype may not depend on values: cast it in the kernel, or declare it with "
+                "ad.define_op(returns=...)."
             )
         x = xp.asarray(x, type_.dtype)
         if x.shape != type_.shape and not self.elementwise:

@@ -23,6 +23,9 @@ from tape.recorder.tracing import Traced, graph_of, replay, trace
 
 __all__ = ["cond", "debug_print", "scan", "while_loop"]
 
+HISTORY_BYTES = 256 << 20
+FEW_STEPS = 64  # a loop with a bound up to this is faster as a scan that idles to the end, and stores every step
+
 
 class _Bodies(NamedTuple):
     """Graphs from `(*state, *arguments, *fixed)` to `(*state, *results)`."""
@@ -127,10 +130,16 @@ def scan(
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
+    *,
+    checkpoint: bool | None = None,
 ) -> tuple[Any, Any]:
     """Loop `carry, y = body(carry, x)` over the first axis of `xs`: the last carry, and the `y`s stacked.
 
     The body is recorded once, so compiling takes no longer for more steps. With no `xs`, give `length`.
+
+    Args:
+        checkpoint: the gradient stores the carries of about `2 * sqrt(length)` steps, and computes the others again. By
+            default it does so if storing them all would take more than 256 MB.
     """
     sliced, x_structure = flatten(xs, "xs")
     lengths = [x.shape[0] if x.ndim else None for x in sliced] + [length] * (length is not None)
@@ -157,9 +166,17 @@ def scan(
     slices = [x.type.with_shape(x.shape[1:]) for x in sliced]
     traced, carries, structure = _trace_loop(step, init, slices, "ad.scan")
     bodies = _joined([traced], [*[x.type for x in carries], *slices])
-    results = control.scan(bodies.graphs[0], [*bodies.state, *carries], sliced, bodies.fixed, lengths[0], reverse)
-    results = tuple(bodies.store(results))
+    first = [*bodies.state, *carries]
+    if type(lengths[0]) is not int and checkpoint:
+        raise ValueError("scan with checkpoint=True needs to know its number of steps")
+    loop = control.nested_scan if checkpoint or (checkpoint is None and _is_long(lengths[0], first)) else control.scan
+    results = bodies.store(loop(bodies.graphs[0], first, sliced, bodies.fixed, lengths[0], reverse))
     return structure.unflatten(results[: len(carries)]), y_structure[0].unflatten(results[len(carries) :])
+
+
+def _is_long(length: Any, carries: Sequence[Tensor]) -> bool:
+    history = length * sum(x.type.nbytes for x in carries)
+    return type(history) is int and length >= 16 and history > HISTORY_BYTES
 
 
 def _predicate(value: Any, name: str) -> Tensor:
@@ -237,7 +254,7 @@ def while_loop(
     """Repeat `carry = body(carry)` while `keep_going(carry)` holds.
 
     If it still holds after `max_steps` steps, that is a ValueError, or with `truncate` the end of the loop.
-    Inside `jit`, `vmap` or another trace, reverse mode needs `max_steps`.
+    Inside `jit`, `vmap` or another trace, reverse mode stores a fixed number of carries, and computes the others again.
     """
     if max_steps is not None and operator.index(max_steps) < 0:
         raise ValueError(f"max_steps cannot be negative, and is {max_steps}")
@@ -262,16 +279,23 @@ def while_loop(
     bodies = _joined([traced], [x.type for x in carries])
     (graph,), first = bodies.graphs, [*bodies.state, *carries]
     inputs, test = graph.nodes[: graph.arity], len(bodies.state)
+    results: Sequence[Tensor]
     if max_steps is None:
         results = apply(control.WHILE, *first, *bodies.fixed, keep_going=Graph(inputs, graph.arity, [test]), body=graph)
-    else:
+    elif max_steps <= FEW_STEPS and not _is_long(max_steps, first):
         idle = Graph(inputs, graph.arity, range(len(first)))
         guarded = graph_of(
             lambda *xs: apply(control.COND, xs[test], *xs, if_true=graph, if_false=idle), graph.input_types
         )
         results = control.scan(guarded, first, [], bodies.fixed, max_steps)
-        if not truncate:
-            results = [ops.checked(x, ~results[test], unfinished) for x in results]
+    else:
+        left = ops.filled(min(max_steps, 1 << 62), type_of((), np.dtype(np.int64)))
+        types = [left.type, *graph.input_types]
+        counting = graph_of(lambda left, *xs: [left - 1, *replay(graph)(*xs)], types)
+        going_on = graph_of(lambda left, *xs: [xs[test] & (left > 0)], types)
+        results = apply(control.WHILE, left, *first, *bodies.fixed, keep_going=going_on, body=counting)[1:]
+    if max_steps is not None and not truncate:
+        results = [ops.checked(x, ~results[test], unfinished) for x in results]
     return structure.unflatten(bodies.store(results))[1]
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from autodiff.containers.trees import flatten_like, nest, settled
@@ -11,7 +12,9 @@ from gradients import jacobians
 from gradients.concrete_trace import ConcreteTrace, staged, trace_concrete
 from gradients.forward.jvp import push_forward
 from tape.errors import GradientError
+from tape.ir.graph import Graph
 from tape.recorder.replay import distinct
+from tape.recorder.tensor import Tensor
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "value_and_jacobian"]
 
@@ -39,22 +42,27 @@ def trace_call(call: FlatCall) -> ConcreteTrace:
     return run
 
 
-def _jacobian(call: FlatCall, mode: Mode, chunk_size: int | None, keep_value: bool) -> tuple[Any, Any]:
-    results, graph, arguments = trace_call(call)
+def _in_either_mode(derive: Callable[[str], Sequence[Tensor]], first: str, graph: Graph) -> Sequence[Tensor]:
+    """A user's rule that is not known to be linear has only a reverse mode, and a complex result only a forward one."""
     try:
-        blocks = staged(jacobians.jacobian, graph, arguments, len(call.leaves), mode, chunk_size)
+        return derive(first)
     except GradientError as error:
-        if mode != "auto":
+        if any(type_.kind == "c" for type_ in graph.output_types):
             raise
-        # A rule that is not linear has only a reverse mode, and an unbounded loop only a forward one.
-        tried = jacobians.best_mode(graph.input_types[: len(call.leaves)], graph.output_types, mode)
-        other = "reverse" if tried == "forward" else "forward"
         try:
-            blocks = staged(jacobians.jacobian, graph, arguments, len(call.leaves), other, chunk_size)
+            return derive("reverse" if first == "forward" else "forward")
         except GradientError:
             raise error from None
+
+
+def _jacobian(call: FlatCall, mode: Mode, chunk_size: int | None, keep_value: bool) -> tuple[Any, Any]:
+    results, graph, arguments = trace_call(call)
+    count = len(call.leaves)
+    derive = partial(staged, jacobians.jacobian, graph, arguments, count, chunk_size)
+    best = jacobians.best_mode(graph.input_types[:count], graph.output_types, mode)
+    blocks = _in_either_mode(derive, best, graph) if mode == "auto" else derive(best)
     value = call.result.unflatten(distinct(results)) if keep_value else None
-    del results, arguments
+    del results, arguments, derive
     return value, nest(settled(blocks), call.result, call.structure)
 
 
@@ -114,7 +122,10 @@ def hessian(
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         call = FlatCall(f, args, kwargs, argnums, has_aux)
-        blocks = staged(jacobians.hessian, *trace_call(call)[1:], len(call.leaves), chunk_size)
+        graph, arguments = trace_call(call)[1:]
+        derive = partial(staged, jacobians.hessian, graph, arguments, len(call.leaves), chunk_size)
+        blocks = _in_either_mode(derive, "forward", graph)
+        del arguments, derive
         return call.with_aux(nest(settled(blocks), call.result, call.structure, call.structure))
 
     return wraps(f, "hessian", evaluate, argnums)
@@ -127,8 +138,9 @@ def hvp(f: Callable[..., Any]) -> Callable[..., Any]:
         call = FlatCall(f, (x, *args), kwargs, 0, False)
         vector = flatten_like(v, call.structure, call.leaves, "the vector")
         graph, arguments = trace_call(call)[1:]
-        blocks = staged(jacobians.hessian_product, graph, [*arguments, *vector], len(vector))
-        del arguments
+        derive = partial(staged, jacobians.hessian_product, graph, [*arguments, *vector], len(vector))
+        blocks = _in_either_mode(derive, "forward", graph)
+        del arguments, derive
         return nest(settled(blocks), call.result, call.structure)
 
     wrapper = wraps(f, "hvp", evaluate)

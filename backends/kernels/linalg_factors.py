@@ -8,6 +8,7 @@ import scipy.linalg
 from jax import lax
 
 from backends.kernels.linalg import adjoint, empty, screened, suits_scipy
+from backends.kernels.reductions import summing
 from backends.registry import Array, Bound, binder
 from tape.ir.schema import Signature
 from tape.ir.types import complex64, complex_dtype, float32
@@ -127,16 +128,18 @@ def norm(xp: Any, signature: Signature) -> Bound:
     info = np.finfo(np.promote_types(signature.operands[0], float32))
     in_pairs = xp is not np or (x.dtype == float32 and x.size > signature.type.size << 12)  # `einsum` would lose digits
 
+    total = summing(x.shape, axes, info.dtype) if xp is np else partial(xp.sum, axis=axes)
+
     def scaled(x: Array) -> Array:
         sizes = xp.abs(x)
         leading = sizes.max(axes, keepdims=True, initial=0) if p > 0 else sizes.min(axes, keepdims=True, initial=np.inf)
         scale = xp.where((leading > 0) & (leading < np.inf), leading, 1)
         ratios = sizes / scale
-        size = xp.sqrt(xp.square(ratios).sum(axes)) if p == 2 else (ratios**p).sum(axes) ** (1 / p)
+        size = xp.sqrt(total(xp.square(ratios))) if p == 2 else total(ratios**p) ** (1 / p)
         return size * scale.reshape(signature.type.shape)
 
     def plain(x: Array) -> Array:
-        squares = xp.square(x).sum(axes) if in_pairs else np.einsum(x, every, x, every, others)
+        squares = total(xp.square(x)) if in_pairs else np.einsum(x, every, x, every, others)
         in_range = (squares > info.tiny / info.eps**2) & (squares < info.max)
         if xp is np:
             return np.sqrt(squares) if (in_range.all() if others else in_range) else scaled(x)

@@ -7,6 +7,7 @@ from typing import Any
 from backends.registry import Array, Bound, binder, kernel
 from tape.ir.schema import Signature
 from tape.ops.linalg_ties import ALL_NAN, GUARD, OPAQUE, SHARE, SPOIL, TIES, resolution
+from tape.ops.singularities import KINK
 
 
 @kernel(TIES, passes=7)
@@ -21,7 +22,7 @@ def share(xp: Any, w: Array) -> tuple[Array, ...]:
     return w, zeros, zeros
 
 
-@binder(GUARD, OPAQUE, halves=True)
+@binder(GUARD, KINK, OPAQUE, halves=True)
 def first(xp: Any, signature: Signature) -> Bound:
     shape = signature.type.shape
     return lambda x, *others: x if x.shape == shape else xp.broadcast_to(x, shape)

@@ -13,6 +13,7 @@ from tape.ops import count
 
 LARGE = 1 << 15  # elements
 SHORT = 256  # NumPy adds longer rows in pairs, which is more accurate than a product
+RUN = 1024  # the most numbers that are added one after another in single precision
 FEW = 9  # this many elements per result, such as a pooling window's, are combined slice by slice
 
 _UFUNCS: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "All": np.logical_and, "Any": np.logical_or}
@@ -62,11 +63,35 @@ def summing(shape: Shape, axes: tuple[int, ...], dtype: np.dtype) -> Bound:
     """NumPy's sum. It starts a loop for each row, so a product with ones is from two to ten times faster."""
     size, adjacent = count(shape, axes), axes and axes[-1] - axes[0] + 1 == len(axes)
     before, after = (math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])) if adjacent else (0, 0)
+    if dtype.char in "fF" and size > RUN and 0 not in shape:
+        return _in_blocks(shape, axes, dtype)
     if dtype.char not in "fd" or not before * after * size or size > (SHORT if after == 1 else SHARED):
         return lambda x: np.add.reduce(x, axes)
     product = _by_ones(shape, axes, dtype, before, after)
     # A product would first copy out a view, such as a broadcast.
     return product if math.prod(shape) <= 4096 else lambda x: product(x) if x.flags.forc else np.add.reduce(x, axes)
+
+
+def _in_blocks(shape: Shape, axes: tuple[int, ...], dtype: np.dtype) -> Bound:
+    """NumPy adds in pairs only along contiguous memory. A running sum of three million floats is off by 3%.
+
+    So short runs along the longest axis are summed first, and their totals in double precision.
+    """
+    axis, wide = max(axes, key=shape.__getitem__), np.promote_types(dtype, np.float64)
+    run = min(shape[axis], SHORT)
+    blocks, lead = shape[axis] // run, (slice(None),) * axis
+    split = (*shape[:axis], blocks, run, *shape[axis + 1 :])
+    within, is_last = summing(split, (axis + 1,), dtype), axes == tuple(range(len(shape) - len(axes), len(shape)))
+
+    def total(x: np.ndarray) -> np.ndarray:
+        if is_last and x.flags.c_contiguous:
+            return np.add.reduce(x, axes)
+        result = np.add.reduce(within(x[(*lead, slice(blocks * run))].reshape(split)), axes, wide)
+        if shape[axis] % run:
+            result = result + np.add.reduce(x[(*lead, slice(blocks * run, None))], axes, wide)
+        return result.astype(dtype)
+
+    return total
 
 
 def _by_ones(shape: Shape, axes: tuple[int, ...], dtype: np.dtype, before: int, after: int) -> Bound:

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import ref
 
 from gradients.forward.transpose import Tangent, op_jvp, raise_any
+from gradients.masks import Masked
 from gradients.reverse.active_span import ActiveSpan, active_span
 from gradients.reverse.tape import Function, with_others_fixed
 from tape import ops
@@ -79,24 +80,36 @@ class ForwardMode(Listening):
 
 
 def push_forward(
-    function: Function, arguments: Sequence[Tensor], tangents: Sequence[Tensor | None]
+    function: Function, arguments: Sequence[Tensor], tangents: Sequence[Tensor | Masked | None]
 ) -> tuple[Sequence[Tensor], list[Tensor]]:
     """A function's results and their tangents. A tangent of None means zero."""
+    results, found = masked_push_forward(
+        function, arguments, [Masked(t) if isinstance(t, Tensor) else t for t in tangents]
+    )
+    return results, [ops.zeros_like(x) if t is None else identity(t.value) for x, t in zip(results, found, strict=True)]
+
+
+def masked_push_forward(
+    function: Function, arguments: Sequence[Tensor], tangents: Sequence[Masked | None]
+) -> tuple[Sequence[Tensor], list[Masked | None]]:
+    """`push_forward`, from and to `Masked` tangents."""
     present = [tangent is not None for tangent in tangents]
     sources = fresh(list(compress(arguments, present)))
-    directions = [identity(tangent) for tangent in tangents if tangent is not None]
+    directions = [Masked(identity(t.value), t.mask) for t in tangents if t is not None]
     forward = ForwardMode()
     try:
         with forward:
-            for x, tangent in zip(sources, directions, strict=True):
+            for x, (tangent, mask) in zip(sources, directions, strict=True):
                 forward.keep(x._value, tangent)
+                if mask is not None:
+                    forward.keep(x._value, mask, is_mask=True)
             results = with_others_fixed(function, arguments, present)(*sources)
-        found = [forward.tangents.get(ref(x._value)) for x in results]
+        found = [(forward.tangents.get(ref(x._value)), forward.masks.get(ref(x._value))) for x in results]
     finally:
         forward.tangents.clear()
         forward.masks.clear()
-    raise_any(found)
-    return results, [ops.zeros_like(x) if t is None else identity(t) for x, t in zip(results, found, strict=True)]
+    raise_any([tangent for tangent, _ in found])
+    return results, [None if tangent is None else Masked(tangent, mask) for tangent, mask in found]
 
 
 def _trace_span_jvp(
@@ -127,7 +140,7 @@ def _span_jvp(
             results = [GradientError(*error.args) if t.inexact else None for t in derivative.signature.outputs]
         finally:
             thread.differentiating = outer
-        for key, item in zip((*outputs, ~outputs[0]), results, strict=False):
+        for key, item in zip((*outputs, *[~p for p in outputs]), results, strict=False):
             if item is not None:
                 tangents[key] = found[key] = item
     return found

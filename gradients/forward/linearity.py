@@ -9,6 +9,8 @@ from tape.ir.graph import Graph
 from tape.ir.schema import ITEM, Signature
 from tape.ir.types import PYTHON_SCALARS
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN
+from tape.ops.masks import MASK, REPLACE
+from tape.ops.singularities import KINK
 from tape.recorder.tensor import Tensor, on_host
 from tape.recorder.tracing import CONSTANT
 
@@ -22,8 +24,12 @@ class NotLinear(Exception):
 
 def check_linear(graph: Graph, captured: Sequence[Tensor]) -> None:
     """Raise unless the graph's outputs are linear in the inputs before the captured ones."""
-    roles = [LINEAR] * (graph.arity - len(captured)) + [ZERO if _is_zero(x) else FIXED for x in captured]
-    if FIXED in graph.emit(_Roles(), roles):
+    roles: list[Any] = [LINEAR] * (graph.arity - len(captured)) + [ZERO if _is_zero(x) else FIXED for x in captured]
+    roles = graph.emit(_Roles(), roles)
+    for role in roles:
+        if isinstance(role, NotLinear):
+            raise role
+    if FIXED in roles:
         raise NotLinear("a result does not depend on it")
 
 
@@ -33,13 +39,22 @@ def _is_zero(x: Tensor) -> bool:
 
 
 class _Roles:
+    """An emitter of roles. The role of what is not linear is the error, which matters only if it reaches a result."""
+
     def add(self, node: Any) -> Any:
-        signature, *roles = node
+        try:
+            return self._role(node[0], list(node[1:]))
+        except NotLinear as error:
+            return error if node[0].items is None else [error] * len(node[0].items)
+
+    def _role(self, signature: Signature, roles: list[Any]) -> Any:
         if signature.schema is ITEM:
             return roles[0][signature.attrs["index"]]
         if signature.schema in (CHECKPOINT, CUSTOM_GRADIENT):
             return roles
-        if LINEAR in roles and signature.schema is COND and roles[0] != LINEAR:
+        if signature.schema in (KINK, MASK, REPLACE):
+            return roles[0]
+        if LINEAR in roles and signature.schema is COND and roles[0] in (ZERO, FIXED):
             return list(map(_joined, *[branch.emit(self, roles[1:]) for branch in signature.graphs]))
         if LINEAR in roles and signature.schema is SCAN:
             return self._scan(signature, roles)
@@ -56,14 +71,20 @@ class _Roles:
             roles = carries + roles[count:]
 
 
-def _joined(*roles: str) -> str:
+def _joined(*roles: Any) -> Any:
+    for role in roles:
+        if isinstance(role, NotLinear):
+            return role
     if LINEAR in roles and FIXED in roles:
         raise NotLinear("it is combined with a term that does not depend on it")
     return LINEAR if LINEAR in roles else FIXED if FIXED in roles else ZERO
 
 
-def _role(signature: Signature, roles: list[str]) -> str:
+def _role(signature: Signature, roles: list[Any]) -> Any:
     schema = signature.schema
+    for role in roles:
+        if isinstance(role, NotLinear):
+            return role
     if schema is CONSTANT:
         return FIXED if any(signature.attrs["data"]) else ZERO
     groups = [range(len(roles))] if schema.linear is True else schema.linear or []

@@ -6,23 +6,25 @@ other way, from forward rules to reverse ones.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any
 
-from gradients.derivative import Derivative, TracedJvp, fit
+from gradients.derivative import Derivative, TracedJvp
 from gradients.flags import spread
+from gradients.flat_points import root_tangent
 from gradients.forward.linearity import NotLinear, check_linear
+from gradients.masked_rules import applied, moved_mask, moves, reached_results
+from gradients.masks import Masked, as_mask, masked
 from gradients.registry import JVP_RULES
-from gradients.reverse.tape import pull_back
+from gradients.reverse.tape import masked_pull_back
 from gradients.rule_checks import rule_line
 from tape import ops
 from tape.errors import GradientError, TraceError
 from tape.recorder.record import record
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of, replay, trace
-from tape.sweep import APPLIES, DROPS, NOTHING, PLAIN
+from tape.sweep import NOTHING, PLAIN
 
 # A tangent is a Tensor, None for zero, or the error that says why there is none. That is raised only
 # if it reaches the result, as in reverse mode.
@@ -32,7 +34,7 @@ Tangent = Any
 def op_jvp(
     derivative: Derivative, emitter: Any, values: Sequence[Any], given: Sequence[Tangent], masks: Sequence[Any]
 ) -> list[Tangent]:
-    """The tangents of an op's outputs and then the first one's mask, from its inputs' tangents and their masks."""
+    """The tangents of an op's outputs and then their masks, from its inputs' tangents and their masks."""
     if not derivative.pure:
         return _masked_tangents(derivative, values, given, masks)
     present = tuple([x is not None for x in (*given, *masks)])
@@ -64,44 +66,40 @@ def _traced_jvp(derivative: Derivative, present: tuple[bool, ...]) -> TracedJvp:
 def _masked_tangents(
     derivative: Derivative, values: Sequence[Tensor], given: Sequence[Tangent], masks: Sequence[Tensor | None]
 ) -> list[Tangent]:
-    """As a cotangent's does, a tangent's mask counts the ways by which each element came from a selected one."""
+    pairs = [Masked(t, mask) if isinstance(t, Tensor) else t for t, mask in zip(given, masks, strict=True)]
+    results = _tangents(derivative, values, pairs)
+    if not derivative.is_users and type(pairs[0]) is Masked and not any(pairs[1:]) and results[0]:
+        results[0] = Masked(root_tangent(derivative.signature, values, given[0], results[0].value), results[0].mask)
+    return [x and x.value for x in results] + [x and x.mask for x in results]
+
+
+def _applied_to_tangents(
+    derivative: Derivative, inputs: list[Tensor], given: Sequence[Tangent], padded: bool
+) -> Masked:
+    """A linear op's tangent. `inputs` has tangents in place of values, and if `padded` zeros for some missing ones."""
     signature = derivative.signature
-    if derivative.masking is DROPS or signature.items is not None:
-        return [*_tangents(derivative, values, given), None]
-    own = {index: masks[index] for index, tangent in enumerate(given) if tangent is not None}
-    known = [mask for mask in own.values() if mask is not None]
-    if known and derivative.masking is APPLIES:
-        terms = []
-        for index, mask in own.items():
-            (term,) = _tangents(derivative, values, [t if i == index else None for i, t in enumerate(given)])
-            terms += [] if term is None else [term if mask is None else ops.where(mask != 0, term, 0)]
-        tangent = functools.reduce(ops.add, terms) if terms else None
-    else:
-        (tangent,) = _tangents(derivative, values, given)
-    moves = signature.schema.kind == "movement"
-    joins_constant = moves and len(own) < sum(type_.inexact for type_ in signature.inputs)
-    if tangent is None:
-        return [None, None]
-    if joins_constant or (derivative.selects and signature.schema.kind == "elementwise") or (moves and known):
-        counts = {index: ops.filled(1, signature.inputs[index]) if m is None else m for index, m in own.items()}
-        return [tangent, *_tangents(derivative, values, [counts.get(index) for index in range(len(given))])]
-    if signature.schema.kind == "elementwise" and len(known) == len(own):
-        return [tangent, fit(ops.expanded(functools.reduce(ops.add, known), signature.type.shape), signature.type)]
-    return [tangent, None]
+    known = {index: t.mask for index, t in enumerate(given) if t is not None}
+    unmasked = [mask is None for mask in known.values()]
+    if moves(signature):
+        mask = moved_mask(signature, inputs, known) if padded or not all(unmasked) else None
+        return Masked(record(signature, inputs), mask)
+    if any(unmasked):
+        return Masked(record(signature, inputs))
+    tangent, (flags,) = applied(signature, inputs, known), reached_results(signature, known)
+    return Masked(masked(tangent, flags) if derivative.needs_mask else tangent, as_mask(flags, tangent.type))
 
 
 def _tangents(derivative: Derivative, values: Sequence[Tensor], given: Sequence[Tangent]) -> list[Tangent]:
-    """The tangents of an op's outputs, from those of its inputs."""
+    """The tangents of an op's outputs, from those of its inputs. Here each is a `Masked`."""
     signature = derivative.signature
     if signature.schema in JVP_RULES and derivative.rule is not None and not derivative.is_users:
-        raise_any(given)
-        return JVP_RULES[signature.schema](signature, values[: len(given)], given)
+        return JVP_RULES[signature.schema](signature, values[: len(given)], raise_any(given))
     if (group := _linear_group(derivative, given)) is not None:
         inputs = [
-            x if i not in group else ops.zeros_like(x) if t is None else t
+            x if i not in group else ops.zeros_like(x) if t is None else t.value
             for i, (x, t) in enumerate(zip(values, given, strict=False))
         ]
-        return [record(signature, inputs)]
+        return [_applied_to_tangents(derivative, inputs, given, any(given[i] is None for i in group))]
     inexact = [type_.inexact for type_ in signature.outputs]
     reached: list[int] = []
 
@@ -114,6 +112,7 @@ def _tangents(derivative: Derivative, values: Sequence[Tensor], given: Sequence[
     types = list(compress(signature.outputs, inexact))
     try:
         graph, captured, _, _ = trace(rule, types, "forward mode")
+        graph = graph.without_effects()
         if derivative.is_users:
             check_linear(graph, captured)
     except (NotLinear, TraceError) as reason:
@@ -128,7 +127,16 @@ def _tangents(derivative: Derivative, values: Sequence[Tensor], given: Sequence[
     cotangents = raise_any([given[index] for index in reached])
     zeros = [ops.filled(0, type_) for type_ in types]
     needs = [True] * len(zeros) + [False] * len(captured)
-    return spread(pull_back(replay(graph), [*zeros, *captured], needs, cotangents), inexact)
+    # A formula may use `where` to avoid a division by zero, which selects nothing. So its own masks do not count.
+    by_rule = derivative.selects or (derivative.is_users and any(mask is not None for _, mask in cotangents))
+    tangents = spread(masked_pull_back(replay(graph), [*zeros, *captured], needs, cotangents, by_rule), inexact)
+    known = {index: given[index].mask for index in reached}
+    if by_rule:
+        return tangents
+    if any(mask is None for mask in known.values()):
+        return [t and Masked(t.value) for t in tangents]
+    pairs = zip(tangents, reached_results(signature, known), strict=True)
+    return [t and Masked(masked(t.value, flags), as_mask(flags, t.value.type)) for t, flags in pairs]
 
 
 def _linear_group(derivative: Derivative, given: Sequence[Tangent]) -> Collection[int] | None:
@@ -140,7 +148,7 @@ def _linear_group(derivative: Derivative, given: Sequence[Tangent]) -> Collectio
     if derivative.is_users or not derivative.pure or signature.items or not schema.linear:
         return None
     present = {index for index, tangent in enumerate(given) if tangent is not None}
-    saved, _ = derivative.use(tuple([PLAIN if index in present else NOTHING for index in range(len(given))]))
+    saved = derivative.use(tuple([PLAIN if index in present else NOTHING for index in range(len(given))])).reads
     for group in map(set, [range(len(given))] if schema.linear is True else schema.linear):
         if present == group or (present < group and schema.kind == "movement"):
             return group if group.union(saved).issuperset(range(len(given))) else None

@@ -22,9 +22,10 @@ class ActiveSpan:
         saved: the positions of the values that their rules read: JAX's residuals, or PyTorch's saved tensors.
         pure: all of those rules are built in, so their ops are the same on every call.
         light: the ops are also small enough to run one by one, with no planning.
+        traits: the bits of `Use.traits`, for all the ops together.
     """
 
-    __slots__ = ("active", "followed", "light", "pick_saved", "pure", "saved", "span")
+    __slots__ = ("active", "followed", "light", "pick_saved", "pure", "saved", "span", "traits")
 
     def __init__(self, span: Span, followed_inputs: Iterable[int]) -> None:
         # This is `sweep.varied`, fused with making the equations and finding the saved values. Code that is seen once
@@ -35,6 +36,7 @@ class ActiveSpan:
         saved: list[int] = []
         self.active: list[tuple[Equation, Wanted]] = []
         self.pure = self.light = True
+        traits = 0
         for position, node in enumerate(span.nodes, span.start):
             op = node[0]
             if not op.differentiable:
@@ -51,7 +53,8 @@ class ActiveSpan:
             derivative = op.derivative
             if derivative is None or derivative.version != version:
                 derivative = derivative_of(op)
-            reads, level = derivative.uses.get(wanted) or derivative.use(wanted)
+            reads, level, own = derivative.uses.get(wanted) or derivative.use(wanted)
+            traits |= own
             if op.items is None:
                 outputs: tuple[int, ...] = (position,)
                 wants[position] = level
@@ -66,7 +69,7 @@ class ActiveSpan:
         for position in inputs:
             del wants[position]
         self.followed, self.saved = wants.keys(), tuple(dict.fromkeys(saved))
-        self.pick_saved = picker(self.saved)
+        self.pick_saved, self.traits = picker(self.saved), traits
 
 
 _active_spans: Cache[ActiveSpan] = shared_cache("active spans")

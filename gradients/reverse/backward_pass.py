@@ -4,21 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
+from gradients.derivative import MASKS, NARROW, SELECTS, STEEP, unmasked
+from gradients.flags import spread
+from gradients.flat_points import NEVER, classify
+from gradients.masked_rules import through_function
+from gradients.masks import Masked
+from gradients.registry import is_built_in
 from gradients.reverse.active_span import ActiveSpan
 from tape import ops
 from tape.cache import Cache, shared_cache
 from tape.ir.graph import Builder, CallEmitter, Graph, SymbolicEmitter
 from tape.ir.schema import CALL, Signature, input_node, signature
-from tape.ir.types import Type
-from tape.ops.arithmetic import ADD
+from tape.ir.types import HALVES, Type, float32
+from tape.ops.arithmetic import ADD, CAST
+from tape.ops.masks import REQUIRE_FINITE
 from tape.recorder.log import thread
 from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of
 from tape.recorder.value import EPOCH_SIZE
-from tape.sweep import Cotangent, Equation, Wanted, backpropagate, varied
+from tape.sweep import MASKED, NOTHING, PLAIN, Cotangent, Equation, Wanted, backpropagate, varied
 
 
 class Segment(NamedTuple):
@@ -39,7 +47,7 @@ class Target(NamedTuple):
 
     name: int
     type: Type
-    has_cotangent: bool  # if not, it is seeded with ones
+    given: int  # how many arguments seed it: none for ones, a cotangent, or a cotangent and its mask
 
 
 class GradientRequest(NamedTuple):
@@ -69,48 +77,78 @@ class BackwardPass:
     """The function from a tape's saved values and the targets' cotangents to the gradients: the callee of a Call op.
 
     The first time, it sweeps straight into the emitter that asks, so that a tape seen once builds no graph of its own.
+    It has two forms. The careful one has masks and looks for flat points. Both only ever replace a NaN, so an emitter
+    that `speculates` gets the plain form, with a check that the gradients are finite.
     """
 
-    __slots__ = ("__weakref__", "call", "emitted", "graph", "output_types", "pure", "request")
+    __slots__ = (
+        "__weakref__", "call", "emitted", "graphs", "may_repair", "output_types", "pure", "request", "traits",
+    )  # fmt: skip
 
     def __init__(self, request: GradientRequest) -> None:
         self.request = request
         self.output_types = tuple([t.with_shape(t.shape) if t.weak else t for t in request.source_types])
-        self.pure = all([segment.analysis.pure for segment in request.segments])  # noqa: C419
+        self.pure, self.traits, recurring = True, 0, True
+        for analysis, _, _ in request.segments:
+            self.pure &= analysis.pure
+            self.traits |= analysis.traits
+            recurring &= analysis.span.recurring
+        selecting = MASKS if len(request.segments) == 1 else SELECTS
+        self.may_repair = bool(self.traits & (selecting | STEEP)) or any([t.given == MASKED for t in request.targets])  # noqa: C419
         self.emitted = False
-        self.graph: Graph | None = None
-        self.call: Signature | None = None  # kept only if it will come again, since it makes a reference cycle
-        if all([segment.analysis.span.recurring for segment in request.segments]):  # noqa: C419
-            self.call = self.signature()
+        self.graphs: dict[bool, Graph] = {}  # by whether it is careful
+        self.call = self.signature() if recurring else None  # kept only if it will come again: it makes a cycle
 
     def signature(self) -> Signature:
         """The op that calls it. It is not interned, since the table's key would keep this alive."""
         call = Signature(CALL, (), {"callee": self, "compile": False}, self.output_types)
-        call.light = all([segment.analysis.light for segment in self.request.segments])  # noqa: C419
+        call.light = not self.traits & NARROW and all([s.analysis.light for s in self.request.segments])  # noqa: C419
         return call
 
     def emit(self, emitter: CallEmitter, arguments: Sequence[Any]) -> list[Any]:
+        careful = self.may_repair and not (emitter.concrete or emitter.speculates)
         if emitter.concrete or not self.emitted or not self.pure:
             self.emitted = True
-            return self.sweep(_Arithmetic(emitter, self.output_types), arguments)
-        if self.graph is None:
+            return self._gradients(emitter, arguments, careful)
+        if careful not in self.graphs:
             builder = Builder([input_node(emitter.type(argument)) for argument in arguments])
-            gradients = self.sweep(_Arithmetic(builder, self.output_types), range(len(arguments)))
-            self.graph = builder.graph(gradients).pruned()
-        return self.graph.emit(emitter, arguments)
+            self.graphs[careful] = builder.graph(self._gradients(builder, range(len(arguments)), careful)).pruned()
+        return self.graphs[careful].emit(emitter, arguments)
 
-    def record_intercepted(self, arguments: Sequence[Tensor], epochs: list[int]) -> list[Tensor]:
-        """Record the pass op by op, telling interceptors whose rule is running. `epochs` are the tape's, in order."""
-        outer = thread.differentiating
+    def _gradients(self, emitter: CallEmitter, arguments: Sequence[Any], careful: bool) -> list[Any]:
+        arithmetic = (_Careful if careful or not self.pure else _Arithmetic)(emitter, self.traits)
+        finish = arithmetic.checked if self.may_repair and not careful else arithmetic.total
+        gradients = []
+        for found, type_ in zip(self._sweep(arithmetic, arguments), self.output_types):  # noqa: B905
+            gradients.append(arithmetic.filled(0, type_) if found is None else finish(found[0], type_))
+        return gradients
+
+    def record(
+        self, arguments: Sequence[Tensor], epochs: list[int], level: int = PLAIN, steep: bool = False
+    ) -> list[Masked]:
+        """Record the careful form op by op, telling interceptors whose rule is running.
+
+        Args:
+            epochs: the tape's, in order.
+            level: MASKED, if the gradients' masks are wanted.
+            steep: the cotangents come through an op that `flat_points.is_steep`.
+        """
+        outer, arithmetic = thread.differentiating, _Recording(self.traits | STEEP * steep, epochs)
         try:
-            return self.sweep(_InterceptedArithmetic(self.output_types, epochs), arguments)
+            found = self._sweep(arithmetic, arguments, level)
         finally:
             thread.differentiating = outer
+        return [
+            Masked(ops.filled(0, t), ops.filled(0, t))
+            if pair is None
+            else Masked(arithmetic.total(pair[0]), arithmetic.total(pair[1]))
+            for pair, t in zip(found, self.output_types, strict=True)
+        ]
 
-    def sweep(self, arithmetic: _Arithmetic, arguments: Sequence[Any]) -> list[Any]:
+    def _sweep(self, arithmetic: _Arithmetic, arguments: Sequence[Any], level: int = PLAIN) -> list[Cotangent | None]:
         segments, targets, sources, _ = self.request
         positions: dict[Any, int] = {}  # of the sources, if the equations can go by position and need no renaming
-        if len(segments) == 1 and not segments[0].offset:
+        if len(segments) == 1 and not segments[0].offset and level == PLAIN:
             inputs = segments[0].renamed_inputs()
             positions = dict(zip(inputs.values(), inputs, strict=True))
             if len(positions) < len(inputs) or not positions.keys() <= set(sources):
@@ -121,46 +159,58 @@ class BackwardPass:
             active, saved = segments[0].analysis.active, segments[0].analysis.saved
         else:
             equations, saved = named_equations(segments)
-            active = varied(equations, names)
-        arithmetic.saved = dict(zip(saved, arguments, strict=False))
-        given = iter(arguments[len(saved) :])
-        seeds = [(positions.get(n, n), next(given) if has else arithmetic.filled(1, t)) for n, t, has in targets]
-        return list(map(arithmetic.total, backpropagate(active, seeds, names, arithmetic)))
+            active = varied(equations, names, level)
+        arithmetic.prepare(dict(zip(saved, arguments, strict=False)), active)
+        rest, seeds = iter(arguments[len(saved) :]), []
+        for name, type_, given in targets:
+            seed = next(rest) if given else arithmetic.filled(1, type_)
+            seeds.append((positions.get(name, name), arithmetic.seed(seed, next(rest) if given == MASKED else None)))
+        return backpropagate(active, seeds, names, arithmetic)
 
 
 _fill_graphs: Cache[Graph] = shared_cache("fill graphs", 1000)
 _add_signatures: Cache[Signature] = shared_cache("cotangent sums", 1000)
+_check_signatures: Cache[Signature] = shared_cache("checks of gradients", 1000)
 
 
 class _Arithmetic:
-    """The sweep's algebra, over an emitter's results: positions in a graph, Tensors or arrays."""
+    """The sweep's algebra with no masks, over an emitter's results: positions in a graph, Tensors or arrays.
 
-    __slots__ = ("add", "call", "emitter", "saved", "sources")
+    A sum that is not finished is a list. A concrete emitter keeps terms in it. Otherwise it holds the sum of some
+    cotangents of half precision, in float32, and their own type.
+    """
 
-    def __init__(self, emitter: CallEmitter, sources: Sequence[Type]) -> None:
+    __slots__ = ("add", "call", "emitter", "flat", "saved", "traits")
+
+    def __init__(self, emitter: CallEmitter, traits: int) -> None:
         self.emitter: Any = emitter
-        self.sources, self.call = sources, emitter.call
-        self.add: Callable[[Any, Any], Any] = emitter.plus if emitter.concrete else partial(_add, emitter)
-        self.saved: dict[Any, Any] = {}
+        self.traits, self.call = traits, emitter.call
+        self.flat: dict[Any, int] | None = None  # the cases of `flat_points`, if this is careful
+        self.add: Callable[[Any, Any], Any] = (
+            emitter.plus if emitter.concrete else partial(_add_widely if traits & NARROW else _add, emitter)
+        )
+
+    def prepare(self, saved: dict[Any, Any], active: Sequence[tuple[Equation, Wanted]]) -> None:
+        self.saved = saved
+
+    def seed(self, value: Any, mask: Any) -> Cotangent:
+        return value, None
 
     def vjp(self, equation: Equation, wanted: Wanted, cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
         derivative, inputs, outputs = equation
-        saved = self.saved
-        if not derivative.pure:
-            values = [Tensor(saved[name]._value) for name in (*inputs, *outputs)] if derivative.rule else []
-            return derivative.vjp(values, wanted, cotangents)
-        if len(cotangents) > 1:
-            arrived, given = tuple(c is not None for c in cotangents), [self.total(c[0]) for c in cotangents if c]
-            graph, reads, places = derivative.traced_vjp(wanted, arrived, False)
-        elif cotangents[0][1] is None:
+        if self.flat is None and len(cotangents) == 1:
             grad = cotangents[0][0]
             given = [self.total(grad) if type(grad) is list else grad]
-            graph, reads, places = derivative.vjps.get(wanted) or derivative.traced_vjp(wanted, (True,), False)
+            graph, reads, places = derivative.vjps.get(wanted) or derivative.plain_vjp(wanted)
         else:
-            given = list(map(self.total, cotangents[0]))
-            graph, reads, places = derivative.traced_vjp(wanted, (True,), True)
+            arrived = tuple([NOTHING if c is None else PLAIN if c[1] is None else MASKED for c in cotangents])
+            given = [self.total(x) for c in cotangents if c for x in c if x is not None]
+            if self.flat is None:
+                graph, reads, places = derivative.traced_vjp(unmasked(wanted), arrived)
+            else:
+                graph, reads, places = derivative.traced_vjp(wanted, arrived, self.flat.get(outputs[0], NEVER))
         if reads:
-            names, arguments = (*inputs, *outputs), []
+            names, saved, arguments = (*inputs, *outputs), self.saved, []
             for index in reads:
                 arguments.append(saved[names[index]])
             given = arguments + given
@@ -169,12 +219,20 @@ class _Arithmetic:
             gradients.append((index, (results[grad], None if mask is None else results[mask])))
         return gradients
 
-    def total(self, terms: Any) -> Any:
-        """A cotangent as one value. A concrete emitter may have put its sum off, as a list of terms."""
-        return self.emitter.total(terms) if type(terms) is list else terms
+    def total(self, terms: Any, type_: Type | None = None) -> Any:
+        """A cotangent as one value."""
+        if type(terms) is not list:
+            return terms
+        return self.emitter.total(terms) if self.emitter.concrete else _cast(self.emitter, terms[0], terms[1])
 
-    def zeros(self, source: int) -> Any:
-        return self.filled(0, self.sources[source])
+    def checked(self, terms: Any, type_: Type) -> Any:
+        """`total`, failing unless that is finite."""
+        total = self.total(terms)
+        type_ = type_ if self.emitter.concrete else self.emitter.type(total)
+        check = _check_signatures.get(type_) or _check_signatures.put(
+            type_, signature(REQUIRE_FINITE, (type_,), line="")
+        )
+        return self.emitter.add((check, total))
 
     def filled(self, number: int, type_: Type) -> Any:
         graph = _fill_graphs.get((number, type_))
@@ -188,17 +246,59 @@ def _add(emitter: SymbolicEmitter, a: Any, b: Any) -> Any:
     return emitter.add((_add_signatures.get(type_) or _add_signatures.put(type_, signature(ADD, (type_, type_))), a, b))
 
 
-class _InterceptedArithmetic(_Arithmetic):
+def _cast(emitter: SymbolicEmitter, x: Any, dtype: Any) -> Any:
+    return emitter.add((signature(CAST, (emitter.type(x),), dtype=dtype), x))
+
+
+def _add_widely(emitter: SymbolicEmitter, a: Any, b: Any) -> Any:
+    """In bfloat16, 256 + 1 is 256: a weight that is used often would lose most of its gradient."""
+    dtype = a[1] if type(a) is list else emitter.type(a).dtype
+    if dtype not in HALVES:
+        return _add(emitter, a, b)
+    return [_add(emitter, *[x[0] if type(x) is list else _cast(emitter, x, float32) for x in (a, b)]), dtype]
+
+
+class _Careful(_Arithmetic):
+    """The algebra with masks and flat points, and with users' rules, which run on Tensors."""
+
+    __slots__ = ()
+
+    def prepare(self, saved: dict[Any, Any], active: Sequence[tuple[Equation, Wanted]]) -> None:
+        self.saved, self.flat = saved, classify(active) if self.traits & STEEP else {}
+
+    def seed(self, value: Any, mask: Any) -> Cotangent:
+        return value, mask
+
+    def vjp(self, equation: Equation, wanted: Wanted, cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
+        derivative, inputs, outputs = equation
+        if derivative.pure:
+            return super().vjp(equation, wanted, cotangents)
+        flat = self.flat.get(outputs[0], NEVER) if self.flat else NEVER
+        values = [Tensor(self.saved[name]._value) for name in (*inputs, *outputs)] if derivative.rule else []
+        cotangents = [c and Masked(self.total(c[0]), self.total(c[1])) for c in cotangents]
+        if derivative.rule is None or is_built_in(derivative.rule) or derivative.signature.schema.kind == "elementwise":
+            return derivative.vjp(values, wanted, cotangents, flat)
+        present = [c is not None for c in cotangents]
+
+        def rule(*grads: Tensor) -> list[Tensor | None]:
+            found = dict(derivative.vjp(values, wanted, spread(map(Masked, grads), present)))
+            return [found[index][0] if index in found else None for index in range(len(inputs))]
+
+        results = through_function(rule, list(compress(cotangents, present)))
+        return [(index, x) for index, x in enumerate(results) if x is not None]
+
+
+class _Recording(_Careful):
     """Records on Tensors, and publishes which forward op each rule belongs to, for `detect_nans` to blame."""
 
     __slots__ = ("epochs",)
 
-    def __init__(self, sources: Sequence[Type], epochs: list[int]) -> None:
-        super().__init__(REPLAY, sources)
+    def __init__(self, traits: int, epochs: list[int]) -> None:
+        super().__init__(REPLAY, traits)
         self.epochs = epochs
 
     def vjp(self, equation: Equation, wanted: Wanted, cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
-        derivative, _, outputs = equation
-        index, position = divmod(outputs[0], EPOCH_SIZE)
-        thread.differentiating = derivative.signature, self.epochs[index] + position
+        if thread.log.interceptors:
+            index, position = divmod(equation[2][0], EPOCH_SIZE)
+            thread.differentiating = equation[0].signature, self.epochs[index] + position
         return super().vjp(equation, wanted, cotangents)

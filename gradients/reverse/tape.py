@@ -8,6 +8,7 @@ from operator import attrgetter, is_not
 from typing import Any
 
 from gradients.flags import spread
+from gradients.masks import Masked
 from gradients.reverse.active_span import active_span
 from gradients.reverse.backward_pass import BackwardPass, GradientRequest, Segment, Target
 from tape import ops
@@ -21,8 +22,10 @@ from tape.recorder.record import identity
 from tape.recorder.replay import REPLAY, call_as_one, fresh, unobserved
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import EPOCH_SIZE, Value
+from tape.sweep import MASKED, PLAIN
 
 Function = Callable[..., Sequence[Tensor]]
+Seeds = Sequence[Tensor | Masked | None]  # a cotangent for each target
 
 _backward_passes: Cache[BackwardPass] = shared_cache("backward passes")
 _NONES = repeat(None)
@@ -86,7 +89,7 @@ class Tape(Listening):
         self,
         targets: Sequence[Tensor],
         sources: Sequence[Tensor],
-        cotangents: Sequence[Tensor | None] | None = None,
+        cotangents: Seeds | None = None,
         release: bool = True,
     ) -> Sequence[Tensor]:
         """Record the backward pass. A cotangent of None means ones, and an unfollowed source gets zeros."""
@@ -98,29 +101,13 @@ class Tape(Listening):
         targets: Sequence[Tensor],
         source_names: tuple[int | None, ...],
         source_types: tuple[Type, ...],
-        cotangents: Sequence[Tensor | None] | None,
+        cotangents: Seeds | None,
         release: bool,
         segments: Sequence[Segment],
         saved: list[Value],
     ) -> Sequence[Tensor]:
-        if self.damaged:
-            raise GradientError("the tape was interrupted while it was recording. Record the computation again.")
-        seeded, given = [], []
-        for target, cotangent in zip(targets, cotangents or _NONES):  # noqa: B905
-            name, type_ = self.name_of(target._value), target._value.type
-            if name is not None:
-                seeded.append(Target(name, type_, cotangent is not None))
-                if cotangent is not None:
-                    if thread.log.tracing:  # a trace must see which of the user's handles is read
-                        cotangent = identity(cotangent)
-                    given.append(ops.move(ops.cast(cotangent, type_.dtype), type_.device)._value)
-        request = GradientRequest(tuple(segments), tuple(seeded), source_names, source_types)
-        backward = _backward_passes.get(request)
-        if backward is None:
-            backward = BackwardPass(request)
-            if backward.call is not None:
-                _backward_passes.put(request, backward, graph_weight(sum(len(s.analysis.active) for s in segments)))
-        arguments, epochs = saved + given, self.epochs
+        backward, arguments = self._backward_pass(targets, source_names, source_types, cotangents, segments, saved)
+        epochs = self.epochs
         if release:
             self.release()
         if backward.pure and unobserved():
@@ -129,10 +116,50 @@ class Tape(Listening):
         if not log.interceptors:
             # A rule may return a tensor of the user's, so each result gets a Value of its own.
             return [identity(x) for x in backward.emit(REPLAY, tensors)]
-        gradients = [identity(x) for x in backward.record_intercepted(tensors, list(epochs))]
+        gradients = [identity(x) for x, _ in backward.record(tensors, list(epochs))]
         if not log.listeners:
             log.report([*targets, *gradients])
         return gradients
+
+    def masked_gradient(
+        self, targets: Sequence[Tensor], sources: Sequence[Tensor], cotangents: Seeds, level: int, steep: bool
+    ) -> list[Masked]:
+        """`gradient`, as a part of a larger backward pass. See `BackwardPass.record`."""
+        names, types = tuple(map(self.source_name, sources)), tuple(map(_type, sources))
+        backward, arguments = self._backward_pass(targets, names, types, cotangents, self.segments, self.saved)
+        epochs = list(self.epochs)
+        self.release()
+        return backward.record(list(map(Tensor, arguments)), epochs, level, steep)
+
+    def _backward_pass(
+        self,
+        targets: Sequence[Tensor],
+        source_names: tuple[int | None, ...],
+        source_types: tuple[Type, ...],
+        cotangents: Seeds | None,
+        segments: Sequence[Segment],
+        saved: list[Value],
+    ) -> tuple[BackwardPass, list[Value]]:
+        """The pass, and its arguments."""
+        if self.damaged:
+            raise GradientError("the tape was interrupted while it was recording. Record the computation again.")
+        seeded, given = [], list[Value]()
+        for target, cotangent in zip(targets, cotangents or _NONES):  # noqa: B905
+            name, type_ = self.name_of(target._value), target._value.type
+            if name is not None:
+                count = len(given)
+                for x in cotangent if isinstance(cotangent, Masked) else [cotangent]:
+                    if x is not None:
+                        x = identity(x) if thread.log.tracing else x  # a trace must see which handle is read
+                        given.append(ops.move(ops.cast(x, type_.dtype), type_.device)._value)
+                seeded.append(Target(name, type_, len(given) - count))
+        request = GradientRequest(tuple(segments), tuple(seeded), source_names, source_types)
+        backward = _backward_passes.get(request)
+        if backward is None:
+            backward = BackwardPass(request)
+            if backward.call is not None:
+                _backward_passes.put(request, backward, graph_weight(sum(len(s.analysis.active) for s in segments)))
+        return backward, saved + given
 
 
 def record_on_tape(function: Function, arguments: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tape, list[Tensor]]:
@@ -162,6 +189,23 @@ def pull_back(
     )
     arrived = [cotangent is not None for cotangent in cotangents]
     return spread(tape.gradient(list(compress(results, arrived)), sources, list(compress(cotangents, arrived))), needs)
+
+
+def masked_pull_back(
+    function: Function,
+    arguments: Sequence[Tensor],
+    needs: Sequence[bool],
+    cotangents: Sequence[Masked | None],
+    with_masks: bool,
+    steep: bool = False,
+) -> list[Any]:
+    """`pull_back`, from and to `Masked` values. `steep` says that an infinite slope may follow the function."""
+    results, tape, sources = record_on_tape(
+        with_others_fixed(function, arguments, needs), list(compress(arguments, needs))
+    )
+    arrived = [cotangent is not None for cotangent in cotangents]
+    targets, seeds = list(compress(results, arrived)), list(compress(cotangents, arrived))
+    return spread(tape.masked_gradient(targets, sources, seeds, MASKED if with_masks else PLAIN, steep), needs)
 
 
 def vjp_function(function: Function, needs: Sequence[bool], arrived: Sequence[bool]) -> Function:

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import ref
 
 from gradients.reverse.backward_pass import named_equations
-from gradients.reverse.tape import Tape
+from gradients.reverse.tape import Seeds, Tape
 from tape.errors import GradientError
 from tape.ir.graph import Graph, ancestors
 from tape.ir.schema import INPUTS, Signature
@@ -126,7 +126,7 @@ class WatchingTape(Tape):
         self,
         targets: Sequence[Tensor],
         sources: Sequence[Tensor],
-        cotangents: Sequence[Tensor | None] | None = None,
+        cotangents: Seeds | None = None,
         release: bool = True,
     ) -> Sequence[Tensor]:
         self.log.sync()
@@ -183,7 +183,7 @@ class WatchingTape(Tape):
         targets: Sequence[Tensor],
         sources: Sequence[Tensor],
         wanted: dict[int, list[Any]],
-        cotangents: Sequence[Tensor | None] | None,
+        cotangents: Seeds | None,
         segments: list[int],
     ) -> dict[int, Tensor]:
         """For the index of each source, the sum of the gradients by some names, through these segments alone."""

@@ -1,6 +1,7 @@
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import Pair, conj, flat, promoted
 from tape import ops
+from tape.ops.singularities import kink
 from tape.recorder.tensor import Tensor
 
 
@@ -76,7 +77,9 @@ def integer_power(op: Op, grad: Tensor) -> Tensor | None:
 
 @register_gradient("Abs")
 def absolute(op: Op, grad: Tensor) -> Tensor:
-    return grad * ops.sign(op.inputs[0])
+    # A real `abs` has the curvature 0 at its kink by convention. With `grad` zero there may be no kink, as in cos(|x|).
+    (x,) = op.inputs
+    return kink(grad * ops.sign(x), x, x if x.type.kind == "c" else grad)
 
 
 @register_gradient("Sign")

@@ -1,91 +1,108 @@
+"""The rules of ops that hold graphs. Each differentiates its graph with a tape of its own, masks and all."""
+
 from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 
-from gradients.activity import over_steps, useful_inputs, varied_outputs
-from gradients.flags import spread
 from gradients.forward.control import Series, through_control_flow
-from gradients.forward.jvp import push_forward
+from gradients.forward.jvp import masked_push_forward
+from gradients.masked_rules import through_function, through_graph
+from gradients.masks import Masked, carried
 from gradients.registry import Op, register_gradient, register_jvp
-from gradients.reverse.tape import pull_back, vjp_function
+from gradients.reverse.loops import BackwardStep, cotangents_of
+from gradients.reverse.recomputation import reversed_loop
+from gradients.reverse.tape import masked_pull_back
 from tape import ops
 from tape.errors import GradientError
 from tape.ir.graph import Graph
 from tape.ir.schema import Signature
-from tape.ops.control import AFTER, COND, SCAN, WHILE, cond, marked_parts, scan
+from tape.ops.control import AFTER, CHECKPOINT, COND, SCAN, WHILE, cond, marked_parts, scan
 from tape.recorder.log import thread
 from tape.recorder.record import apply
-from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import replay, trace
 
-Gradients = list[Tensor | None]
+Gradients = list[Tensor | Masked | None]
+
+
+def _as_asked(op: Op, gradients: Sequence[Masked | None]) -> Gradients:
+    return [x if x is None or wanted else x.value for x, wanted in zip(gradients, op.needs_masks, strict=True)]
 
 
 @register_gradient("Scan")
 def scan_(op: Op, *grads: Tensor) -> Gradients:
     # A scan the other way. Each step runs the body again from the carries that were stacked for it.
     body, count, end = op.attrs["body"], op.attrs["carries"], op.attrs["carries"] + op.attrs["sliced"]
-    reached, varying = (
-        over_steps(useful_inputs, body, op.arrived, count),
-        over_steps(varied_outputs, body, op.needs, count),
-    )
-    active = [a and b for a, b in zip(reached[:count], varying, strict=False)]
-    needs = [*active, *op.needs[count:]]
+    backward = BackwardStep(op, grads, body, count, end)
     history = [op.outputs[body.outputs.index(index, count)] for index in range(count)]
-    carries = [*compress(grads, active), *[ops.zeros_like(x) for x in compress(op.inputs[end:], needs[end:])]]
-    sliced = [*history, *op.inputs[count:end], *compress(grads[count:], op.arrived[count:])]
+    state, sliced = backward.state, [*history, *op.inputs[count:end], *backward.stacked]
 
     def step(*arguments: Tensor) -> list[Tensor]:
-        state, rest = arguments[: len(carries)], arguments[len(carries) :]
-        cotangents = spread([*state[: sum(active)], *rest[end : len(sliced)]], [*active, *op.arrived[count:]])
-        back = pull_back(replay(body.without_effects()), [*rest[:end], *rest[len(sliced) :]], needs, cotangents)
-        totals = [total + g for total, g in zip(state[sum(active) :], compress(back[end:], needs[end:]), strict=True)]
-        return [g for g in (*back[:count], *totals, *back[count:end]) if g is not None]
+        rest = arguments[len(state) :]
+        return backward(arguments[: len(state)], [*rest[:end], *rest[len(sliced) :]], rest[end : len(sliced)])
 
-    types = [x.type for x in carries] + [x.type.with_shape(x.shape[1:]) for x in sliced]
-    backward, captured, _, _ = trace(step, types + [x.type for x in op.inputs[end:]]).with_literals()
-    results = scan(
-        backward, carries, sliced, [*op.inputs[end:], *captured], op.attrs["length"], not op.attrs["reverse"]
-    )
-    return spread([*results[: sum(active)], *results[len(carries) :], *results[sum(active) : len(carries)]], needs)
-
-
-@register_gradient("If")
-def cond_(op: Op, *grads: Tensor) -> Gradients:
-    predicate, *operands = op.inputs
-    arguments = [*operands, *compress(grads, op.arrived)]
-
-    def backward(branch: Graph) -> tuple[Graph, list[Tensor]]:
-        function = vjp_function(replay(branch.without_effects()), op.needs[1:], op.arrived)
-        traced = trace(function, [x.type for x in arguments]).with_literals()
-        return traced.graph, traced.captured
-
-    return spread(cond(predicate, [backward(op.attrs["if_true"]), backward(op.attrs["if_false"])], arguments), op.needs)
+    types = [x.type for x in state] + [x.type.with_shape(x.shape[1:]) for x in sliced]
+    graph, captured, _, _ = trace(step, types + [x.type for x in op.inputs[end:]]).with_literals()
+    results = scan(graph, state, sliced, [*op.inputs[end:], *captured], op.attrs["length"], not op.attrs["reverse"])
+    return _as_asked(op, backward.gradients(results))
 
 
 @register_gradient("While")
 def while_(op: Op, *grads: Tensor) -> Gradients:
-    raise GradientError(
-        "a while_loop inside jit, vmap or another trace has no reverse-mode gradient unless its length is "
-        "bounded. Pass max_steps=..., or use ad.scan or ad.fixed_point."
-    )
+    body, count = op.attrs["body"].without_effects(), len(op.outputs)
+    backward = BackwardStep(op, grads, body, count, count)
+    state = reversed_loop(op.attrs["keep_going"].without_effects(), body, op.inputs, backward, backward.state)
+    return _as_asked(op, backward.gradients(state))
+
+
+@register_gradient("If")
+def cond_(op: Op, *grads: Tensor) -> Gradients:
+    (predicate, *operands), cotangents = op.inputs, cotangents_of(op, grads)
+    has_mask = [x is not None and x.mask is not None for x in cotangents]
+    arguments = [*operands, *carried(cotangents, has_mask)]
+
+    def backward(branch: Graph) -> tuple[Graph, list[Tensor]]:
+        def function(*given: Tensor) -> list[Tensor]:
+            seeds = Masked.each(given[len(operands) :], op.arrived, has_mask)
+            inputs, with_masks = given[: len(operands)], any(op.needs_masks)
+            found = masked_pull_back(
+                replay(branch.without_effects()), inputs, op.needs[1:], seeds, with_masks, op.flat_points
+            )
+            return carried(found, op.needs_masks[1:])
+
+        traced = trace(function, [x.type for x in arguments]).with_literals()
+        return traced.graph, traced.captured
+
+    results = cond(predicate, [backward(op.attrs["if_true"]), backward(op.attrs["if_false"])], arguments)
+    return _as_asked(op, Masked.each(results, op.needs, op.needs_masks))
 
 
 @register_jvp(SCAN, COND, WHILE)
-def control_flow_jvp(signature: Signature, inputs: Sequence[Tensor], tangents: Gradients) -> Gradients:
-    def expand(graph: Graph, pairs: Sequence[Series]) -> list[Series]:
-        return list(zip(*push_forward(replay(graph), [x for x, _ in pairs], [t for _, t in pairs]), strict=True))
+def control_flow_jvp(signature: Signature, inputs: Sequence[Tensor], tangents: Sequence[Any]) -> list[Masked | None]:
+    # A series here is a value and its tangent, and then the tangent's mask if there can be any.
+    selects = any(op.schema.selects for graph in signature.graphs for op in graph.signatures())
+    with_masks = selects or signature.schema is COND or any(t and t.mask is not None for t in tangents)
 
-    return [t for _, t in through_control_flow(signature, list(zip(inputs, tangents, strict=True)), expand)]
+    def as_series(values: Sequence[Tensor], given: Sequence[Masked | None]) -> list[Series]:
+        missing = [None] * (1 + with_masks)
+        return [[x, *(carried([t], [with_masks]) or missing)] for x, t in zip(values, given, strict=True)]
+
+    def tangents_of(series: Sequence[Series]) -> list[Masked | None]:
+        return [None if each[1] is None else Masked(*each[1:]) for each in series]
+
+    def expand(graph: Graph, series: Sequence[Series]) -> list[Series]:
+        return as_series(*masked_push_forward(replay(graph), [each[0] for each in series], tangents_of(series)))
+
+    return tangents_of(through_control_flow(signature, as_series(inputs, tangents), expand))
 
 
 @register_gradient("Checkpoint", "CustomGradient")
 def marked(op: Op, *grads: Tensor) -> Gradients:
     results, sources, others, captured = marked_parts(op.inputs, op.attrs)
     _, sources_need, others_need, _ = marked_parts(op.needs, op.attrs)
-    backward = op.attrs["backward"]
-    to_sources: Gradients = [None] * len(sources)
-    to_others: Gradients = [None] * len(others)
+    backward, cotangents = op.attrs["backward"], cotangents_of(op, grads)
+    to_sources: Sequence[Masked | None] = [None] * len(sources)
+    to_others: Sequence[Masked | None] = [None] * len(others)
     if any(sources_need):
         if isinstance(backward, str):
             raise GradientError(backward)
@@ -95,20 +112,27 @@ def marked(op: Op, *grads: Tensor) -> Gradients:
                 f"{op.attrs['name']} or its gradient function converts values to NumPy or Python, so it has no second "
                 "derivative. Write it with `ad` functions, or as an op with ad.define_op(host=True)."
             )
-        to_sources = backward.emit(REPLAY, [*grads, *captured]) if python is None else python.function(*grads)
+        # A cotangent that did not arrive is zeros, and so serves as its own mask.
+        seeds = [
+            x or Masked(grad, grad if grad.type.inexact else None) for x, grad in zip(cotangents, grads, strict=True)
+        ]
+        to_sources = (
+            through_graph(backward, seeds, captured) if python is None else through_function(python.function, seeds)
+        )
     if any(others_need):
         # Waiting for the cotangent keeps XLA from merging this run with the first and storing its values.
         signal = ops.stop_gradient(next(compress(grads, op.arrived)))
         inputs = [apply(AFTER, x, signal) if x.ndim or need else x for x, need in zip(others, others_need, strict=True)]
-        cotangents = spread(compress(grads, op.arrived), op.arrived)
-        needs = [*[False] * len(sources), *others_need]
+        needs, forward = [*[False] * len(sources), *others_need], replay(op.attrs["forward"])
+        found = masked_pull_back(forward, [*sources, *inputs], needs, cotangents, any(op.needs_masks), op.flat_points)
+        to_others = found[len(sources) :]
+    return _as_asked(op, [*[None] * len(results), *to_sources, *to_others, *[None] * len(captured)])
 
-        def again(*arguments: Tensor) -> list[Tensor]:
-            outputs = op.attrs["forward"].emit(REPLAY, arguments)
-            return outputs if op.mask is None else [ops.where(op.mask != 0, outputs[0], 0)]
 
-        to_others = pull_back(again, [*sources, *inputs], needs, cotangents)[len(sources) :]
-    return [*[None] * len(results), *to_sources, *to_others, *[None] * len(captured)]
+@register_jvp(CHECKPOINT)
+def checkpoint_jvp(signature: Signature, inputs: Sequence[Tensor], tangents: Sequence[Any]) -> list[Masked | None]:
+    count = signature.attrs["count"]
+    return masked_push_forward(replay(signature.attrs["forward"]), inputs[count:], tangents[count:])[1]
 
 
 @register_gradient("After")

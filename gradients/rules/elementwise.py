@@ -3,6 +3,7 @@ from math import log
 from gradients.registry import Op, register_gradient
 from gradients.rules.slopes import Pair, conj, flat, inverse_slope, promoted, slope
 from tape import ops
+from tape.ops.singularities import kink
 from tape.recorder.tensor import Tensor
 
 slope("Exp", lambda x, y: y)
@@ -63,7 +64,9 @@ def logaddexp(op: Op, grad: Tensor) -> Pair:
 @register_gradient("Hypot")
 def hypot(op: Op, grad: Tensor) -> Pair:
     x, y = promoted(op)
-    return grad * ops.direction(x, y), grad * ops.direction(y, x)
+    # With one side fixed at zero this is `abs`, and has its convention.
+    beside_x, beside_y = (y, x) if all(op.needs) else (ops.where(y == 0, grad, 1), ops.where(x == 0, grad, 1))
+    return kink(grad * ops.direction(x, y), x, beside_x), kink(grad * ops.direction(y, x), y, beside_y)
 
 
 @register_gradient("Direction")

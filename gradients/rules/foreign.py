@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradients.masks import Masked
 from gradients.registry import RULES, Op, register_jvp
 from tape.ir.schema import Signature
 from tape.ops.foreign import FROM_JAX
@@ -16,5 +17,6 @@ RULES[FROM_JAX.name] = from_jax  # `register_gradient` takes only the ops that u
 
 
 @register_jvp(FROM_JAX)
-def from_jax_jvp(signature: Signature, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Any]:
-    return signature.attrs["function"].jvp(inputs, tangents)
+def from_jax_jvp(signature: Signature, inputs: Sequence[Tensor], tangents: Sequence[Masked | None]) -> list[Any]:
+    results = signature.attrs["function"].jvp(inputs, [None if t is None else t.value for t in tangents])
+    return [None if t is None else Masked(t) for t in results]

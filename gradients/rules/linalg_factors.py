@@ -1,4 +1,4 @@
-from math import inf
+from math import inf, nan
 
 from gradients.registry import Op, register_gradient
 from gradients.rules.linalg import lower_half, onto_lower, per_matrix
@@ -7,7 +7,8 @@ from gradients.rules.slopes import conj
 from tape import ops
 from tape.ops.linalg import INV, SLOGDET, SOLVE, adjoint, as_row, depth, hermitian_part, precision, triangular_solve
 from tape.ops.linalg_factors import LYAPUNOV
-from tape.ops.linalg_ties import GUARD, OPAQUE, TIES, negligible, repeated, undetermined
+from tape.ops.linalg_ties import GUARD, OPAQUE, TIES, negligible, repeated, resolution, undetermined
+from tape.ops.singularities import kink
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 
@@ -127,7 +128,11 @@ def qr(op: Op, grad_q: Tensor, grad_r: Tensor) -> Tensor:
     r = r[..., :n, :n]
     half = lower_half(r @ adjoint(grad_r[..., :n]) - adjoint(grad_q) @ q)
     grad = adjoint(triangular_solve(r, adjoint(grad_q + q @ (half + adjoint(half))), lower=False))
-    return ops.concat([grad, *beyond], -1) if beyond else grad
+    # A column that depends on those before it leaves only rounding on the diagonal, and its part of `q` is arbitrary.
+    sizes = ops.abs(ops.stop_gradient(r))
+    deficient = ops.any((depth(r) == 0) & (sizes <= resolution(r.dtype) * ops.sum(sizes, -2, keepdims=True)), (-2, -1))
+    grad = ops.concat([grad, *beyond], -1) if beyond else grad
+    return grad * per_matrix(ops.where(deficient, nan, ops.filled(1, grad.type.with_shape(()))))
 
 
 @register_gradient("Polar")
@@ -167,4 +172,5 @@ def pinv(op: Op, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
 def norm(op: Op, grad: Tensor) -> Tensor:
     (x,), (y,), p = op.inputs, op.outputs, op.attrs["p"]
     ratio = x / kept(op, ops.where(y == 0, inf, y))
-    return kept(op, grad) * (ratio if p == 2 else ops.where(ratio == 0, 0, ops.sign(x) * ops.abs(ratio) ** (p - 1)))
+    slope = ratio if p == 2 else ops.where(ratio == 0, 0, ops.sign(x) * ops.abs(ratio) ** (p - 1))
+    return kink(kept(op, grad) * slope, x, kept(op, y))

@@ -74,7 +74,7 @@ def cross_entropy(op: Op, grad: Tensor) -> Pair:
     (logits, labels), grad = op.inputs, ops.expand_dims(grad, -1)
     to_logits = -grad * _balanced(ops.cast(labels, grad.dtype), ops.softmax(logits), -1)
     to_labels = ops.expanded(-grad * ops.log_softmax(logits), to_logits.shape)
-    return ops.sum_to(to_logits, logits.shape), ops.sum_to(to_labels, labels.shape)
+    return to_logits, to_labels
 
 
 @register_gradient("SparseSoftmaxCrossEntropy")
@@ -94,4 +94,4 @@ def standardize(op: Op, grad: Tensor, factor_grad: Tensor) -> Pair:
     if op.arrived[1]:
         along = along + factor_grad * factor / y.shape[-1]
     to_x = factor * (grad - ops.mean(grad, -1, keepdims=True) - y * along)
-    return to_x, ops.sum_to(-0.5 * y.shape[-1] * along * factor * factor, op.inputs[1].shape)
+    return to_x, -0.5 * y.shape[-1] * along * factor * factor

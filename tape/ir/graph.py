@@ -29,6 +29,10 @@ class SymbolicEmitter(Emitter, Protocol):
     @property
     def concrete(self) -> Literal[False]: ...
 
+    @property
+    def speculates(self) -> bool:
+        """It takes a derivative with no masks, checked to be finite, and asks again if that check fails."""
+
     def call(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
         """`graph.emit(self, arguments)`."""
 
@@ -36,7 +40,7 @@ class SymbolicEmitter(Emitter, Protocol):
 
 
 class ConcreteEmitter(Emitter, Protocol):
-    """An emitter whose results are arrays."""
+    """An emitter whose results are arrays. It always speculates."""
 
     @property
     def concrete(self) -> Literal[True]: ...
@@ -173,6 +177,7 @@ class Builder:
     __slots__ = ("arity", "known", "nodes")
 
     concrete: Final = False
+    speculates = False
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         self.nodes = list(inputs)

@@ -10,6 +10,7 @@ from tape.ops.fft import *
 from tape.ops.indexing import *
 from tape.ops.linalg import *
 from tape.ops.nn import *
+from tape.ops.powers import *
 from tape.ops.products import *
 from tape.ops.reductions import *
 from tape.ops.regions import *

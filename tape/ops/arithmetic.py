@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from tape import hooks
-from tape.errors import user_line
 from tape.ir.attrs import (
     MAX_ORDER,
     Attr,
@@ -22,7 +21,7 @@ __all__ = [
     "abs", "add", "astype", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
     "bitwise_right_shift", "bitwise_xor", "cast", "clip", "conj", "copy", "divide", "equal", "floor_divide",
     "greater", "greater_equal", "imag", "less", "less_equal", "maximum", "minimum", "move", "multiply", "negative",
-    "not_equal", "pow", "real", "remainder", "scaled_pow", "sign", "stop_gradient", "subtract", "where",
+    "not_equal", "real", "remainder", "scaled_pow", "sign", "stop_gradient", "subtract", "where",
 ]  # fmt: skip
 
 
@@ -78,23 +77,6 @@ divide = named(binary(DIV), "divide", "`x / y`, element by element.")
 negative = named(unary(NEG), "negative", "`-x`.")
 floor_divide = named(binary(FLOOR_DIV), "floor_divide", "`x // y`, element by element.")
 remainder = named(binary(MOD), "remainder", "`x % y`, with the sign of `y`.")
-_WHOLE_POWERS = {exponent: unary(INTEGER_POW, exponent=exponent) for exponent in range(-4, 5)}
-
-
-def pow(x: Any, y: Any, /) -> Tensor:
-    """`x ** y`, element by element. A whole exponent from -4 to 4 becomes multiplications."""
-    if isinstance(x, Tensor) and type(y) in (int, float) and y in _WHOLE_POWERS:
-        if x._value.type.inexact or (type(y) is int and y >= 0 and x.type.kind != "b"):
-            return _WHOLE_POWERS[y](x)
-    if type(y) is float and y == 0.5 and isinstance(x, Tensor) and x.type.kind == "f" and not x.type.weak:
-        return apply(SQRT, x)  # as NumPy does
-    x, y = (v if isinstance(v, int | float | complex) else as_tensor(v) for v in (x, y))
-    if all(isinstance(v, int) or (isinstance(v, Tensor) and not v.type.inexact) for v in (x, y)):
-        if isinstance(y, int) and y < 0:
-            raise ValueError("Integers to negative integer powers are not allowed.")
-        if isinstance(y, Tensor) and y.type.kind == "i":
-            return apply(POW, x, y, line=user_line())
-    return apply(POW, x, y)
 
 
 def scaled_pow(scale: Any, x: Any, y: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Ops that hold graphs: loops, branches, and markers that change how a result is differentiated."""
 
 from collections.abc import Mapping, Sequence
+from math import isqrt
 from typing import Any, TypeVar
 
 from tape.ir.attrs import FALSE, GRAPH, Attr, Derived
@@ -8,7 +9,8 @@ from tape.ir.graph import Builder, Graph
 from tape.ir.schema import Schema, Signature, input_node
 from tape.ir.types import Type, bool_, type_of
 from tape.ir.validation import NonNegative, need, need_alike
-from tape.ops.shapes import Flags, batch_size, with_batch
+from tape.ops.indexing import slice_along
+from tape.ops.shapes import Flags, batch_size, concat, reshaped, with_batch
 from tape.recorder.log import thread
 from tape.recorder.record import apply, record
 from tape.recorder.tensor import Tensor
@@ -84,6 +86,33 @@ def scan(
     if body.has_effect():
         thread.log.flush()  # so that it prints now
     return results[: len(body.outputs)]
+
+
+def nested_scan(
+    body: Graph,
+    carries: Sequence[Tensor],
+    sliced: Sequence[Tensor],
+    fixed: Sequence[Tensor],
+    length: int,
+    reverse: bool,
+) -> Sequence[Tensor]:
+    """`scan`, as a scan of scans. Its gradient stores about `2 * sqrt(length)` carries, and runs each step again."""
+    inner, count = isqrt(length) or 1, len(carries)
+    outer, left = divmod(length, inner)
+    whole = [slice_along(x, 0, left * reverse, outer * inner) if left else x for x in sliced]
+    chunks = [reshaped(x, (outer, inner, *x.shape[1:])) for x in whole]
+    end = count + len(sliced)
+    chunk = graph_of(
+        lambda *given: scan(body, given[:count], given[count:end], given[end:], inner, reverse),
+        [*[x.type for x in carries], *[x.type.with_shape(x.shape[1:]) for x in chunks], *[x.type for x in fixed]],
+    )
+    results = scan(chunk, carries, chunks, fixed, outer, reverse)
+    stacks = [reshaped(y, (outer * inner, *y.shape[2:])) for y in results[count:]]
+    if left:
+        rest = [slice_along(x, 0, 0 if reverse else outer * inner, left) for x in sliced]
+        results = scan(body, results[:count], rest, fixed, left, reverse)
+        stacks = [concat([y, x] if reverse else [x, y]) for x, y in zip(stacks, results[count:], strict=True)]
+    return [*results[:count], *stacks]
 
 
 def map_op(signature: Signature, inputs: Sequence[Tensor], batched: Flags) -> Any:

@@ -44,7 +44,8 @@ logaddexp = function("logaddexp", "LogAddExp", "`log(exp(x) + exp(y))`, without 
 logaddexp2 = function("logaddexp2", "LogAddExp2", "`log2(2 ** x + 2 ** y)`, without overflow.", 2, accepts="f")
 sqrt = named(unary(SQRT), "sqrt", "The square root.")
 cbrt = function("cbrt", "Cbrt", "The real cube root.", accepts="f", domain=POSITIVE)
-hypot = function("hypot", "Hypot", "`sqrt(x**2 + y**2)`, without overflow. Its gradient at 0 is 0.", 2, accepts="f")
+HYPOT = elementwise("Hypot", 2, floating, accepts="f")
+hypot = named(binary(HYPOT), "hypot", "`sqrt(x**2 + y**2)`, without overflow. Its gradient at 0 is 0.")
 
 sin = function("sin", "Sin", "The sine.")
 cos = function("cos", "Cos", "The cosine.")
@@ -119,11 +120,10 @@ def positive(x: Any, /) -> Tensor:
     return copy(x)
 
 
-@cached_composite
 def square(x: Any, /) -> Tensor:
     """`x ** 2`."""
     x = as_tensor(x)
-    return cast(x, counting(x.type)) ** 2
+    return (x if x.type.inexact and not x.type.weak else cast(x, counting(x.type))) ** 2
 
 
 @cached_composite

@@ -10,7 +10,7 @@ import numpy as np
 from tape.errors import hide_our_frames
 from tape.ir.schema import Schema
 from tape.ir.types import can_cast_in_place
-from tape.ops import aliasing, arithmetic, views
+from tape.ops import aliasing, arithmetic, powers, views
 from tape.ops.other_types import deferring
 from tape.ops.products import MATMUL
 from tape.recorder.record import apply, binary, identity
@@ -69,7 +69,7 @@ _BINARY = {
     "rshift": (arithmetic.RIGHT_SHIFT, operator.rshift, np.right_shift),
     "matmul": (MATMUL, operator.matmul, np.matmul),
 }
-_power = deferring(arithmetic.pow, operator.pow, np.power)
+_power = deferring(powers.pow, operator.pow, np.power)
 _METHODS: dict[str, Any] = {
     **{f"__{name}__": _operator(*row) for name, row in _BINARY.items()},
     **{f"__r{name}__": _operator(*row, reflected=True) for name, row in _BINARY.items()},

@@ -1,6 +1,10 @@
 """Ops that keep derivatives right, or make them NaN, at points where a formula's own would be wrong."""
 
+from typing import Any
+
 from tape.ir.attrs import MAX_ORDER, Attr
+from tape.ir.schema import Draw, Schema
+from tape.ir.types import broadcast_shapes
 from tape.ops.kinds import elementwise
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
@@ -19,3 +23,25 @@ TAYLOR_REMAINDER = elementwise(
 def remainder_of_order(order: int, x: Tensor) -> Tensor:
     """What a Taylor polynomial leaves out: zero, with derivatives in `x` that are zero below `order` and then NaN."""
     return apply(TAYLOR_REMAINDER, x, order=order)
+
+
+def _sample_kink(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
+    shape = draw.shape()
+    return [draw.array(*shape), draw.array(*shape, low=1), draw.array(*shape)], {}
+
+
+# `(slope, x, y)`: its first input, a part of a derivative that jumps where `x` and `y` are both zero, as that of a
+# length does at the origin. There its own derivative in `x` is NaN, and elsewhere zero.
+KINK = Schema(
+    "Kink",
+    lambda slope, x, y: slope.with_shape(broadcast_shapes(slope.shape, x.shape, y.shape)),
+    kind="elementwise",
+    arity=3,
+    linear=[(0,)],
+    exact=True,
+    sample=_sample_kink,
+)
+
+
+def kink(slope: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return apply(KINK, slope, x, y)

@@ -25,6 +25,7 @@ class Replay:
     """The emitter that records nodes again, on Tensors."""
 
     concrete: Final = False
+    speculates = False
 
     def add(self, node: Node) -> Any:
         if node[0].schema is ITEM:

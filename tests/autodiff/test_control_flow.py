@@ -93,8 +93,7 @@ def test_while_loops_run_and_differentiate_inside_and_outside_traces(backend):
     slopes = [ad.grad(geometric)(2.0), ad.jvp(ad.jit(geometric), (2.0,), (1.0,))[1]]
     assert [*slopes, ad.jit(ad.grad(lambda x: geometric(x, 20)))(2.0)] == [17, 17, 17]
     assert geometric(2.0, 2) == ad.jit(geometric, 1)(2.0, 2) == 7
-    with pytest.raises(ad.GradientError, match="max_steps"):
-        ad.jit(ad.grad(geometric))(2.0)
+    assert ad.jit(ad.grad(geometric))(2.0) == 17
 
 
 def test_debug_print_shows_real_values_once_per_run_and_in_order(backend, capsys):

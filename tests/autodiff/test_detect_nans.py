@@ -24,7 +24,7 @@ def test_the_forward_op_is_named_with_its_line_and_inputs(backend):
 
 def test_the_backward_op_is_named_with_the_line_that_recorded_it():
     line = inspect.currentframe().f_lineno + 1
-    error = caught(lambda: ad.jit(ad.grad(lambda x: ad.sum(ad.sqrt(x * x))))(X))
+    error = caught(lambda: ad.jit(ad.grad(lambda x: ad.sum(ad.sqrt(ad.abs(x)))))(X))
     assert (error.op, error.backward) == ("Sqrt", True)
     assert f"test_detect_nans.py:{line}" in str(error)
 

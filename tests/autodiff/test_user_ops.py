@@ -335,3 +335,29 @@ def test_a_graph_keeps_its_kernel_however_often_the_op_is_defined_again():
     for _ in range(3):
         batch_op(np.zeros(2_200_000))
     assert graph(2.0) == 4_400_000
+
+
+def test_a_declared_result_type_replaces_the_guess_and_hessians_fall_back_to_reverse_mode(registry):
+    import scipy.linalg
+
+    calls = []
+
+    @ad.define_op("HostRoot", host=True, returns=lambda a: a)
+    def root(xp, a):
+        calls.append(a.shape)
+        return scipy.linalg.sqrtm(a)
+
+    @ad.register_gradient("HostRoot")
+    def rule(op, grad):
+        (a,), n = op.inputs, len(grad)
+        return root(ad.concat([ad.concat([a.T, grad], 1), ad.concat([0 * a, a.T], 1)]))[:n, n:]
+
+    a = np.array([[2.0, 0.3, 0], [0.1, 1, 0.2], [0, 0.4, 3]])
+    assert root(a).numpy().dtype == np.float64 and calls == [(3, 3)]
+    expected = ad.hessian(lambda a: ad.sum(ad.linalg.sqrtm(a) ** 3))(a).numpy()
+    np.testing.assert_allclose(ad.hessian(lambda a: ad.sum(root(a) ** 3))(a), expected, atol=1e-9)
+    np.testing.assert_allclose(ad.hvp(lambda a: ad.sum(root(a) ** 3))(a, a), np.tensordot(expected, a), atol=1e-9)
+    with pytest.raises(TypeError, match="declares float64"):
+        root(-a).numpy()
+    with pytest.raises(TypeError, match="TensorSpec"):
+        ad.define_op("Undeclared", returns=lambda a: a.shape)(lambda xp, a: a)(a)

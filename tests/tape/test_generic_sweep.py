@@ -4,13 +4,13 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
-from tape.sweep import APPLIES, DROPS, MASKED, MOVES, sweep
+from tape.sweep import MASKED, sweep
 
 
 class Op(NamedTuple):
     forward: Callable  # inputs to a tuple of outputs
     rule: Callable  # the inputs, then a cotangent for each output, to a cotangent for each input
-    masking: str = DROPS
+    needs_mask: bool = False
 
 
 ADD = Op(lambda a, b: (a + b,), lambda a, b, grad: (grad, grad))
@@ -40,9 +40,6 @@ class Rationals:
 
     def add(self, a, b):
         return a + b
-
-    def zeros(self, source):
-        return Fraction(0)
 
     def gradient(self, target, *sources):
         return sweep(self.equations, [(target, Fraction(1))], sources, self)
@@ -75,7 +72,7 @@ def test_only_equations_between_a_source_and_a_target_are_visited():
     tape, x, constant, unused = Rationals(2, 3, 4), 0, 1, 2
     tape.apply(DIV, x, x)
     target = tape.apply(MUL, x, tape.apply(ADD, constant, constant))
-    assert tape.gradient(target, x, unused) == [6, 0]
+    assert tape.gradient(target, x, unused) == [6, None]
     assert [(op, tuple(map(bool, wanted))) for op, wanted in tape.visited] == [(MUL, (True, False))]
 
 
@@ -88,8 +85,8 @@ def test_a_source_may_be_an_intermediate_and_seeds_add_up():
 
 
 def test_a_mask_is_asked_for_only_where_an_earlier_op_would_apply_it():
-    for masking, expected in [(APPLIES, True), (MOVES, False), (DROPS, False)]:
+    for expected in (True, False):
         tape = Rationals(3)
-        square = tape.apply(MUL._replace(masking=masking), 0, 0)
+        square = tape.apply(MUL._replace(needs_mask=expected), 0, 0)
         tape.gradient(tape.apply(ADD, square, 0), 0)
         assert (tape.visited[0][1][0] == MASKED) is expected

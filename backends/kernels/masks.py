@@ -1,0 +1,44 @@
+from cmath import isfinite
+from typing import Any
+
+import numpy as np
+
+from backends.kernels.arithmetic import where
+from backends.registry import Array, Bound, binder, kernel, require
+from tape.ir.schema import Signature, signature
+from tape.ir.types import HALVES, bool_, type_of
+from tape.ops.arithmetic import WHERE
+from tape.ops.masks import MASK, REPLACE, REQUIRE_FINITE
+
+
+@binder(MASK, halves=True, passes=3)
+def mask(xp: Any, op: Signature) -> Bound:
+    x, counts = op.inputs
+    select = where(xp, signature(WHERE, (type_of(counts.shape, bool_), x, type_of((), x.dtype))))
+    zero = np.zeros((), x.dtype)
+    return lambda x, counts: select(counts != 0, x, zero)
+
+
+@kernel(REPLACE, passes=3)
+def replace(xp: Any, x: Array, y: Array) -> Array:
+    return xp.where(xp.isfinite(x), x, y).astype(x.dtype)
+
+
+def _not_finite() -> FloatingPointError:
+    return FloatingPointError("a derivative that was computed without its masks is not finite")
+
+
+@binder(REQUIRE_FINITE, halves=True)
+def require_finite(xp: Any, op: Signature) -> Bound:
+    def by_elements(x: Array) -> Array:
+        require(xp, xp.isfinite(x), _not_finite)
+        return x
+
+    def by_squares(x: Array) -> Array:
+        # A dot product takes a third of the time. Only if it is not finite may it have overflowed.
+        flat = x.ravel("K")
+        return x if isfinite(flat.dot(flat)) else by_elements(x)
+
+    if xp is not np or op.type.dtype in HALVES:
+        return by_elements
+    return by_squares if op.type.ndim else lambda x: x if isfinite(x) else by_elements(x)

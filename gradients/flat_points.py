@@ -1,0 +1,113 @@
+"""Points where a product is exactly flat, so that an infinite slope after it does no harm.
+
+`sqrt(sum(d ** 2))` at `d = 0` is the usual case: the root's slope is infinite, the square's is zero, and the chain rule
+gives NaN where a norm has the gradient 0. There are two cases in which the backward pass may take that term for zero:
+
+- EVEN: a square of `d`, or a product of two linear functions of the same values, at zero. Whatever follows is even in
+  `d`, so its derivative is zero if it has one.
+- SCALED: a product with one factor exactly zero does not depend on the other factor, such as a length scale.
+
+This is no selection, and starts no mask: an infinite slope before the square still gives NaN, as in `sqrt(x) ** 2`, and
+so does curvature through such a point.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradients.registry import Op, Rule
+from tape import ops
+from tape.ir.schema import Signature
+from tape.ops.arithmetic import DIV, INTEGER_POW, MUL, POW, SQRT
+from tape.ops.elementwise import HYPOT
+from tape.ops.linalg_factors import NORM
+from tape.ops.masks import REPLACE
+from tape.ops.products import MATMUL
+from tape.ops.singularities import KINK
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
+from tape.sweep import Equation, Name, Wanted
+
+NEVER, SCALED, EVEN = 0, 1, 2
+
+_PRODUCTS = (MUL, DIV, MATMUL)
+
+
+def is_steep(op: Signature) -> bool:
+    """Whether a slope in the op can be infinite or unknown at a finite value, as at the edge of a domain."""
+    ops_ = [op, *[inner for graph in op.graphs for inner in graph.signatures()]]
+    return any(each.schema.domain or each.schema in (HYPOT, NORM) for each in ops_ if each.differentiable)
+
+
+def classify(active: Sequence[tuple[Equation, Wanted]]) -> dict[Name, int]:
+    """The case of each equation that has one, by the name of its first result."""
+    # A square whose first derivative is on this tape gets NaN from that on purpose, and must not cancel it.
+    differentiated = {
+        inputs[0] for (d, inputs, _), _ in active if d.signature.schema is REPLACE and len(set(inputs)) == 1
+    }
+    roots: dict[Name, Any] = {}  # for a linear function of some values, a name for the set of those
+    sets: dict[frozenset, Name] = {}
+    cases: dict[Name, int] = {}
+    for (derivative, inputs, outputs), wanted in active:
+        op, varied = derivative.signature, [index for index, level in enumerate(wanted) if level]
+        found = frozenset([roots.get(inputs[index], inputs[index]) for index in varied])
+        linear = op.schema.linear
+        if linear is True or any(set(varied) <= set(group) for group in linear or ()):
+            roots[outputs[0]] = sets.setdefault(found, outputs[0]) if len(found) > 1 else next(iter(found))
+        if op.schema is KINK:  # nor must a square inside a length whose derivative is here
+            cases.pop(roots.get(inputs[1], inputs[1]), None)
+        elif op.graphs:
+            cases[outputs[0]] = EVEN  # its rule looks for flat points inside
+        elif derivative.is_users:
+            continue
+        elif op.schema in _PRODUCTS:
+            is_square = len(found) < len(varied) and differentiated.isdisjoint(inputs)
+            cases[outputs[0]] = EVEN if is_square else SCALED
+        elif op.schema in (POW, INTEGER_POW) and inputs[0] not in differentiated:
+            cases[outputs[0]] = EVEN
+    return cases
+
+
+def _is_zero(op: Signature, x: Tensor, index: int) -> Tensor:
+    """Which elements of a product's result this factor makes zero, as booleans that broadcast to it."""
+    if op.schema is not MATMUL:
+        return x == 0
+    return ops.all(x == 0, -min(x.ndim, index + 1), keepdims=min(t.ndim for t in op.inputs) > 1)
+
+
+def _flat(op: Signature, values: Sequence[Tensor], needs: Sequence[bool], case: int, index: int) -> Tensor | None:
+    """Where the result is flat in this input. It reads only values that the op's rule reads too."""
+    if op.schema is INTEGER_POW:
+        return values[0] == 0 if op.attrs["exponent"] > 0 and op.attrs["exponent"] % 2 == 0 else None
+    if op.schema is POW:
+        return None if index or op.type.kind == "c" else (values[0] == 0) & (values[1] > 0) & (values[1] % 2 == 0)
+    if op.schema is DIV:
+        return values[2] == 0 if index else None
+    other = 1 - index
+    if op.inputs[other].weak and not needs[other]:  # a Python number
+        return None
+    flat = _is_zero(op, values[other], other)
+    # With two zero factors that make no square, as in `cbrt(x * x * x)`, nothing is known.
+    return flat & ~_is_zero(op, values[index], index) if case == SCALED and needs[other] else flat
+
+
+def gradients(signature: Signature, op: Op, grad: Tensor, case: int, rule: Rule) -> list[Tensor | None]:
+    """The results of `rule(op, [grad])`, with zero for each term that is flat and would not be finite."""
+    values = (*op.inputs, *op.outputs)
+    if case == EVEN:  # this changes no value, and is the mark that `classify` looks for
+        op.inputs = tuple(apply(REPLACE, x, x) if need else x for x, need in zip(op.inputs, op.needs, strict=True))
+    results = rule(op, [grad])
+    for index, x in enumerate(results):
+        if x is not None and (flat := _flat(signature, values, op.needs, case, index)) is not None:
+            repaired = (
+                rule(op, [ops.where(flat, 0, grad)])[index] if signature.schema is MATMUL else ops.where(flat, 0, x)
+            )
+            results[index] = apply(REPLACE, x, ops.stop_gradient(repaired))
+    return results
+
+
+def root_tangent(op: Signature, values: Sequence[Tensor], given: Tensor, tangent: Tensor) -> Tensor:
+    """In forward mode, a root is flat where its input touches zero with no slope, as a sum of squares does."""
+    if op.schema not in (SQRT, POW) or op.type.kind == "c":
+        return tangent
+    flat = given == 0 if op.schema is SQRT else (given == 0) & (values[1] >= 0.5)
+    return apply(REPLACE, tangent, ops.stop_gradient(ops.where(flat, 0, tangent)))

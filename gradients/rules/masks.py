@@ -1,0 +1,14 @@
+from gradients.registry import Op, register_gradient
+from tape.ops.masks import MASK
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
+
+
+@register_gradient("Mask")
+def mask(op: Op, grad: Tensor) -> tuple[Tensor, None]:
+    return apply(MASK, grad, op.inputs[1]), None
+
+
+@register_gradient("ReplaceNonFinite")
+def replace(op: Op, grad: Tensor) -> tuple[Tensor, None]:
+    return grad, None
