@@ -12,7 +12,7 @@ from tape.packages import OUR_FOLDERS
 _PACKAGES = ("numpy", "scipy")
 _IMPORTS = (
     "Write `import autodiff.numpy as np` and `from autodiff.scipy import ...` in place of NumPy's and SciPy's imports: "
-    "their functions take Tensors, and np.zeros and np.array make arrays that can hold them. "
+    "their functions take Tensors, and np.array(a, float) turns an array into one. "
 )
 
 

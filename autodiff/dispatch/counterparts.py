@@ -10,7 +10,7 @@ import numpy as np
 
 from autodiff import boundary
 from autodiff.dispatch import functions
-from autodiff.dispatch.refusals import followed, holds_tensors, on_values
+from autodiff.dispatch.refusals import followed, holds_tensors, on_values, unlabelled
 from tape import ops
 from tape.ir.types import KINDS
 from tape.ops.aliasing import as_array
@@ -46,6 +46,7 @@ def numpy_function(theirs: Function, ours: Function | None = None, *, always: bo
     def function(*args: Any, **kwargs: Any) -> Any:
         if not (always or holds_tensors(*args, *kwargs.values())):
             return adopted(theirs(*args, **kwargs), _flat_arguments(args, kwargs))
+        args, kwargs = tuple(map(unlabelled, args)), {key: unlabelled(x) for key, x in kwargs.items()}
         try:
             return ours(*args, **kwargs) if ours else functions.call(theirs, args, kwargs, always=True)
         except TypeError:  # as for text or dates, which no Tensor holds

@@ -110,18 +110,26 @@ def has_counterpart(function: Function) -> bool:
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], always: bool = False) -> Any:
     """One of NumPy's functions on Tensors. With `always`, ours runs even if nothing follows them."""
     route = _route(function)
+    if (
+        always
+        and route.ours
+        and not kwargs
+        and 0 < len(args) <= route.shared
+        and not _writes_to_first(function, args, kwargs)
+    ):
+        return route.ours(*args)
     leading, named = route.named(args, kwargs)
     out = named.pop("out", None)
     named.pop("like", None)
     target = leading[0] if _writes_to_first(function, args, kwargs) else out
-    watched = followed(*args, *kwargs.values())
-    if watched and isinstance(target, np.ndarray) and target.dtype.kind not in "biu":
+    if isinstance(target, np.ndarray) and target.dtype.kind not in "biu" and followed(*args, *kwargs.values()):
         raise refusal(route.name, INTO_NDARRAY)
 
     if target is not None:
         wanted = isinstance(target, Tensor)
     else:
-        wanted = always or watched or thread.log.tracing or function in _LIKE or function in _READ_ONLY_TYPES
+        wanted = always or thread.log.tracing or function in _LIKE or function in _READ_ONLY_TYPES
+        wanted = wanted or followed(*args, *kwargs.values())
     if not wanted:
         return on_values(function, args, kwargs, route.name, INTO_NDARRAY)
 

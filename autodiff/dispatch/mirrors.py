@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from autodiff import boundary
-from autodiff.dispatch.refusals import followed, holds_tensors, on_values, refusal
+from autodiff.dispatch.refusals import followed, holds_tensors, on_values, refusal, unlabelled
 
 Function = Callable[..., Any]
 
@@ -105,6 +105,7 @@ def stands_for(theirs: Function, *, always: bool = False) -> Callable[[Function]
         def function(*args: Any, **kwargs: Any) -> Any:
             if not (always or holds_tensors(*args, *kwargs.values())):
                 return theirs(*args, **kwargs)
+            args, kwargs = tuple(map(unlabelled, args)), {key: unlabelled(x) for key, x in kwargs.items()}
             if not kwargs and (shared is None or len(args) <= shared):
                 return ours(*args)
             signature.bind(*args, **kwargs)  # a wrong call raises TypeError

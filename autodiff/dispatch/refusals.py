@@ -7,12 +7,13 @@ import numpy as np
 
 from autodiff.arrays.writing import write
 from tape.errors import GradientError
+from tape.ops import other_types
 from tape.recorder.log import thread
 from tape.recorder.tensor import Tensor
 
 INTO_NDARRAY = (
-    "a NumPy array cannot hold one. Write `import autodiff.numpy as np`, whose np.zeros and np.array make Tensors, "
-    "or `a = a + t` in place of `a += t`."
+    "a NumPy array cannot hold one. Write `a = a + t` in place of `a += t`, or `import autodiff.numpy as np`, "
+    "whose np.zeros(shape) and np.array(a, float) are Tensors."
 )
 _PLAIN = frozenset({float, int, bool, complex, str, type(None), np.float64})
 
@@ -65,6 +66,12 @@ def is_live(*arguments: Any) -> bool:
     if thread.log.tracing:
         return any(isinstance(x, Tensor) for x in _leaves(arguments))
     return followed(*arguments)
+
+
+def unlabelled(x: Any) -> Any:
+    """A pandas object as the array that NumPy's and SciPy's functions take it for, and anything else as it is."""
+    is_pandas = not isinstance(x, Tensor | np.ndarray | float | int) and other_types.own_meaning(x)
+    return np.asarray(x) if is_pandas else x
 
 
 def _values(value: Any) -> Any:

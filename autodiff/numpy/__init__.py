@@ -4,6 +4,7 @@ A new array of floats is a Tensor, so it can be filled in a loop. Whatever needs
 """
 
 import typing as _typing
+import warnings as _warnings
 
 import numpy as _numpy
 
@@ -16,6 +17,9 @@ _ours = _numpy_functions(_numpy) | {
 }
 globals().update(_ours)
 _mirror(__name__, _ours)
+
+# NumPy shuffles what is not its own array by swapping items, which would duplicate a Tensor's rows: they are views.
+_warnings.filterwarnings("error", "you are shuffling a 'Tensor' object")
 
 if _typing.TYPE_CHECKING:
 

@@ -16,8 +16,9 @@ from tape.recorder.log import thread
 from tape.recorder.tensor import Tensor
 
 __all__ = [
-    "apply_along_axis", "array", "asarray_chkfinite", "asfortranarray", "c_", "empty", "fromiter", "full", "mgrid",
-    "ndarray", "ogrid", "ones", "piecewise", "r_", "vectorize", "zeros",
+    "apply_along_axis", "array", "asarray_chkfinite", "asfortranarray", "c_", "diag_indices_from", "empty", "fromiter",
+    "full", "mgrid", "ndarray", "ogrid", "ones", "piecewise", "r_", "tril_indices_from", "triu_indices_from",
+    "vectorize", "zeros",
 ]  # fmt: skip
 
 array, _broadcast_to, _moveaxis = numpy_function(np.array), numpy_function(np.broadcast_to), numpy_function(np.moveaxis)
@@ -39,6 +40,15 @@ def _chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Tensor:
 
 asarray_chkfinite = numpy_function(np.asarray_chkfinite, _chkfinite)
 asfortranarray = numpy_function(np.asfortranarray, lambda a, dtype=None: arrays.ascontiguousarray(array(a, dtype).T).T)
+
+
+def _by_shape(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that needs only the shape of its first argument, which may then be a placeholder."""
+    return numpy_function(theirs, lambda arr, *args, **kwargs: theirs(np.broadcast_to(0, arr.shape), *args, **kwargs))
+
+
+diag_indices_from = _by_shape(np.diag_indices_from)
+tril_indices_from, triu_indices_from = _by_shape(np.tril_indices_from), _by_shape(np.triu_indices_from)
 
 
 class _ArrayType(type):

@@ -9,7 +9,7 @@ import numpy as np
 from autodiff import arrays
 from autodiff.arrays.operands import inexact
 from autodiff.dispatch.counterparts import adopted
-from autodiff.dispatch.refusals import HoldsTensors, followed, holds_tensors, is_live, on_values, refusal
+from autodiff.dispatch.refusals import HoldsTensors, followed, holds_tensors, is_live, on_values, refusal, unlabelled
 
 
 def kept(x: Any, ndmin: int = 0) -> Any:
@@ -40,7 +40,7 @@ def on_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def either(self: StandIn, *args: Any, **kwargs: Any) -> Any:
         if is_live(self, *args, *kwargs.values()):
-            return method(self, *args, **kwargs)
+            return method(self, *map(unlabelled, args), **kwargs)
         result = on_values(getattr(self._scipy(), method.__name__), args, kwargs, method.__name__, "")
         return adopted(result) if holds_tensors(*vars(self).values(), *args, *kwargs.values()) else result
 

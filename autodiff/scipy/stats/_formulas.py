@@ -70,5 +70,5 @@ def standard_form(family: Any) -> Any:
     for name, formula in REPLACEMENTS.get(family.name, {}).items():
         setattr(form, name, MethodType(formula, form))
     has_fixed_support = kind._get_support is base._get_support and kind._support_mask is base._support_mask
-    form.is_unbounded = has_fixed_support and (family.a, family.b) == (-np.inf, np.inf) and not family.numargs
+    form.is_unbounded = base is rv_continuous and has_fixed_support and (family.a, family.b) == (-np.inf, np.inf)
     return form

@@ -44,7 +44,8 @@ def _quantile(d: Any, q: Tensor, *shapes: Any, upper: bool = False) -> Tensor:
     def halve(state: tuple[Tensor, Tensor], _: None) -> tuple[Any, None]:
         u, step = state
         x = point(u - step)
-        is_enough = (x >= high) | ((x >= low) & (excess(x, ops.stop_gradient(q), fixed) >= 0))
+        gap = excess(x, ops.stop_gradient(q), fixed)  # far in a tail, a formula may give NaN
+        is_enough = (x >= high) | ((x >= low) & ops.where(ops.isnan(gap), x > 1, gap >= 0))
         return (ops.where(is_enough, u - step, u), step / 2), None
 
     x = point(scan(halve, (ops.full_like(q, 63.5), ops.asarray(64.0)), length=64)[0][0])
@@ -107,7 +108,7 @@ _LOG_ROOT_TWO_PI = log(2 * pi) / 2
 
 
 def _normal(x: Any) -> Any:
-    return -x * x / 2 - _LOG_ROOT_TWO_PI
+    return x**2 * -0.5 - _LOG_ROOT_TWO_PI
 
 
 def _log_normal_mass(a: Any, b: Any) -> Tensor:
@@ -156,6 +157,11 @@ def _poisson_entropy(d: Any, mu: Any) -> Tensor:
     summed = -ops.sum(ops.where(logarithms > -inf, ops.exp(logarithms) * logarithms, 0), -1)
     asymptotic = ops.log(mu) / 2 + _LOG_ROOT_TWO_PI + ops.horner(1 / mu, [1 / 2, -1 / 12, -1 / 24, -19 / 360, -9 / 80])
     return ops.where(mu < 200, summed, asymptotic)
+
+
+def _student_logpdf(d: Any, x: Tensor, df: Any) -> Tensor:
+    df = ops.minimum(df, 1e30)  # where it is the normal density, to rounding
+    return ops.log1p(x**2 / df) * (-0.5 * df - 0.5) - (ops.betaln(0.5 * df, 0.5) + 0.5 * ops.log(df))
 
 
 def _student_entropy(d: Any, df: Any) -> Tensor:
@@ -237,6 +243,7 @@ REPLACEMENTS: dict[str, Formulas] = {
         "_sf": lambda d, k, n, p: special.betaincc(n, k + 1, p),
         "_stats": lambda d, n, p: (n * (1 - p) / p, n * (1 - p) / p**2),
     },
+    "norm": {"_logpdf": lambda d, x: _normal(x)},  # in fewer ops
     "pareto": {"_stats": lambda d, b, **_: _pareto_moments(b, 0)},
     "pearson3": {"_ppf": unsupported},  # SciPy's is flat around a skew of 0
     "poisson": {**_BY_BISECTION, "_entropy": _poisson_entropy},
@@ -247,7 +254,7 @@ REPLACEMENTS: dict[str, Formulas] = {
         "_logpdf": lambda d, x, a: log(2) + _normal(x) + ops.log_ndtr(a * x),
         "_cdf": _skewnorm_cdf,
     },
-    "t": {"_entropy": _student_entropy},
+    "t": {**_PDF, "_logpdf": _student_logpdf, "_entropy": _student_entropy},
     "truncnorm": {
         "_logpdf": lambda d, x, a, b: _normal(x) - _log_normal_mass(a, b),
         "_logcdf": lambda d, x, a, b: _log_share(a, x, x, b),

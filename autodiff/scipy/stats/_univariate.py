@@ -32,30 +32,51 @@ class _Member:
     def __init__(self, family: Any, *args: Any, **kwds: Any) -> None:
         shapes, loc, scale = family._parse_args(*args, **kwds)
         self.form, self.discrete = standard_form(family), isinstance(family, scipy.stats.rv_discrete)
-        self.shapes, self.loc, scale = tuple(map(_operand, shapes)), _operand(loc), _operand(scale)
-        valid = (scale > 0) & self.form._argcheck(*self.shapes) if shapes else scale > 0
-        # The scale carries NaN to every result whose parameters are invalid, and has the shape of all of them.
-        self.scale = ops.where(valid, scale, nan)
+        self.shapes = tuple(map(_operand, shapes))
+        self.loc, scale = (float(x) if isinstance(x, float | int) else _operand(x) for x in (loc, scale))
+        valid = scale > 0
+        if shapes:
+            valid = self.form._argcheck(*self.shapes) if valid is True else valid & self.form._argcheck(*self.shapes)
+        # `scale` carries NaN to every result whose parameters are invalid, and has the shape of all of them.
+        self.given_scale, self.scale = scale, ops.where(valid, scale, nan)
         if shapes and any(x.ndim for x in self.shapes):
             self.scale = ops.expanded(self.scale, np.broadcast_shapes(*[x.shape for x in (self.scale, *self.shapes)]))
 
-    def _standard(self, x: Any) -> Tensor:
-        return ops.subtract(x if isinstance(x, Tensor) and x.dtype == float64 else _operand(x), self.loc) / self.scale
+    def _offset(self, x: Any) -> Any:
+        x = x if isinstance(x, Tensor) and x.dtype == float64 else _operand(x)
+        if type(self.loc) is float and self.loc == 0:
+            return x
+        return ops.subtract(x, self.loc) if isinstance(self.loc, Tensor) else x - self.loc
+
+    def _is_inside(self, z: Any) -> Any:
+        if not self.discrete:
+            return self.form._support_mask(z, *self.shapes)
+        low, high = self.form._get_support(*self.shapes)
+        return (z >= low) & (z <= high) & self.form._nonzero(z, *self.shapes) & (abs(z) < inf)
+
+    def _is_surely_inside(self, offset: Any) -> bool:
+        """Whether constants show that every point is in the support. Masking would double a likelihood's time."""
+        if isinstance(offset, Tensor) or holds_tensors(bounds := self.form._get_support(*self.shapes)):
+            return False
+        if not isinstance(self.given_scale, Tensor):
+            offset = offset if self.discrete else offset / self.given_scale
+        elif not all(
+            isinstance(bound, float | int) and abs(bound) in (0, inf) for bound in bounds
+        ):  # no scale moves those
+            return False
+        inside = self._is_inside(offset)
+        return not isinstance(inside, Tensor) and bool(inside.all())
 
     def _density(self, name: str, outside: float, x: Any) -> Tensor:
-        z = self._standard(x)
+        offset = self._offset(x)
+        z = ops.divide(offset, self.scale)
         value = getattr(self.form, name)(z, *self.shapes)
-        if self.discrete:
-            low, high = self.form._get_support(*self.shapes)
-            inside = (z >= low) & (z <= high) & self.form._nonzero(z, *self.shapes) & ops.isfinite(z)
-        elif self.form.is_unbounded:
-            return value
-        else:
-            inside = self.form._support_mask(z, *self.shapes)
-        return ops.where(inside, value, ops.where(ops.isnan(z), nan, outside))
+        if self.form.is_unbounded or self._is_surely_inside(offset):
+            return value * self.scale if self.discrete else value
+        return ops.where(self._is_inside(z), value, ops.where(ops.isnan(z), nan, outside))
 
     def _tail(self, name: str, below: float, above: float, x: Any) -> Tensor:
-        z, (low, high) = self._standard(x), self.form._get_support(*self.shapes)
+        z, (low, high) = self._offset(x) / self.scale, self.form._get_support(*self.shapes)
         is_below = (z < low) | (z == -inf) if self.discrete else z <= low
         # A formula gets only points of the support: a NaN within one of its sums would reach second derivatives.
         middle = ops.stop_gradient(ops.where(high - low < inf, (low + high) / 2, ops.clip(0.0, low + 1, high - 1)))
@@ -194,7 +215,7 @@ class Distribution:
         member, size = _Member(self._family, *args[:count], **kwds), args[count] if len(args) > count else size
         if type(self._family).rvs is not scipy.stats.rv_continuous.rvs or followed(member.shapes):
             raise refusal(f"scipy.stats.{self._family.name}.rvs", "use ad.random, or ppf of uniform draws.")
-        size = np.broadcast_shapes(member.loc.shape, member.scale.shape) if size is None else size
+        size = np.broadcast_shapes(np.shape(member.loc), member.scale.shape) if size is None else size
         scale = ops.checked(member.scale, member.scale > 0, "Domain error in arguments")
         return self._family.rvs(*member.shapes, size=size, random_state=state) * scale + member.loc
 
