@@ -23,18 +23,15 @@ def predict(layers, x):
 
 def train(layers, images, labels, rng):
     """Returns each step's time, and whether any of that step ran on NumPy."""
-    variables = [variable for layer in layers for variable in layer]
-    optimiser = ad.optim.Adam(variables, learning_rate=3e-3)
+    optimiser = ad.optim.Adam(layers, ad.optim.LinearDecay(3e-3, STEPS))  # a changing rate compiles nothing new
     history = []
-    for step in (progress := trange(STEPS, desc="training")):
+    for _ in (progress := trange(STEPS, desc="training")):
         batch = rng.integers(len(images), size=BATCH)
         numpy_runs, start = ad.counters().numpy_runs, time.perf_counter()
 
         with ad.GradientTape() as tape:
-            logits = predict(layers, images[batch])
-            loss = ad.mean(ad.nn.sparse_softmax_cross_entropy(logits, labels[batch]))
-        optimiser.learning_rate = 3e-3 * (1 - step / STEPS)  # a changing number compiles nothing new
-        optimiser.step(tape.gradient(loss, variables))
+            loss = ad.nn.sparse_softmax_cross_entropy(predict(layers, images[batch]), labels[batch], reduction="mean")
+        optimiser.step(tape.gradient(loss, layers))
         latest = loss.item()
 
         seconds, on_numpy = time.perf_counter() - start, ad.counters().numpy_runs > numpy_runs
