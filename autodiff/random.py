@@ -299,11 +299,11 @@ class Generator:
         if not logits.ndim or logits.shape[normalize_axis_index(axis, logits.ndim)] == 0:
             raise ValueError(f"logits need an axis with at least one class, and are {logits.type}")
         real_floating(logits.type)
+        requirement = "each line of logits needs one above -inf, and no NaN"
+        checked = check(logits, lambda logits: logits.max(axis) > -math.inf, requirement)
         logits = ops.stop_gradient(logits if axis == -1 else ops.moveaxis(logits, axis, -1))
         *batch, classes = logits.shape
         shape = _fitted(size, tuple(batch))
-        requirement = "each line of logits needs one above -inf, and no NaN"
-        checked = check(logits, lambda logits: logits.max(-1) > -math.inf, requirement)
         totals = ops.cumsum(ops.softmax(_wide(logits)), -1)
         targets = self.random(shape) * ops.reshaped(ops.slice_along(totals, len(batch), classes - 1, 1), tuple(batch))
         totals = ops.slice_along(totals, len(batch), 0, classes - 1)

@@ -112,7 +112,7 @@ _NN: Hints = {
     "Parameter": "Use ad.Variable(x)",
     "functional": "Its functions are in ad.nn itself",
     "cross_entropy CrossEntropyLoss sparse_softmax_cross_entropy_with_logits": (
-        "Use ad.mean(ad.nn.sparse_softmax_cross_entropy(logits, labels))"
+        'Use ad.nn.sparse_softmax_cross_entropy(logits, labels, reduction="mean")'
     ),
     "softmax_cross_entropy_with_logits": "Use ad.nn.softmax_cross_entropy(logits, labels)",
     "binary_cross_entropy_with_logits sigmoid_cross_entropy_with_logits": "Use ad.nn.sigmoid_cross_entropy",
@@ -170,6 +170,7 @@ _KEYWORDS: Hints = {
     "attn_mask": "Use mask=",
     "enable_gqa": "Leave it out: keys and values may always have fewer heads",
     "past_key_values kv_cache": "Use cache=ad.nn.KeyValueCache(shape)",
+    "weight": "Use weights=",
     "num_classes": "Use classes=",
     "output_padding output_shape scale_factor": "Give the spatial shape of the result, with size=",
     "padding_mode": "Use padding=",

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -158,26 +158,41 @@ def variables(model: Any, trainable_only: bool = True) -> dict[str, Variable]:
     return {name: x for name, x in held(model).items() if not trainable_only or _is_trainable(x)}
 
 
-def _is_irregular_record(node: Any) -> bool:
-    """Whether it is a dataclass that holds Variables, and whose gradient cannot be another of its kind."""
-    if not dataclasses.is_dataclass(type(node)) or not (found := variables(node)):
+def _is_model(node: Any, is_wanted: Callable[[Variable], bool]) -> bool:
+    """Whether it is a dict or a dataclass of Variables whose gradients cannot be nested as it is.
+
+    That is so if it holds itself, a Variable twice, or a frozen one. A dataclass may also hold other floats or models.
+    """
+    is_record = dataclasses.is_dataclass(type(node))
+    if not (is_record or isinstance(node, dict)) or not (found := variables(node)):
         return False
     try:
-        leaves = flatten_any(node)[0]
-    except ValueError:  # it holds itself
+        floats = [x for x in flatten_any(node)[0] if not is_setting(x)]
+    except ValueError:
         return True
-    floats = [x for x in leaves if not is_setting(x)]
-    return len(floats) != len(found) or set(map(id, floats)) != set(map(id, found.values()))
+    own = [x for x in floats if isinstance(x, Variable)]
+    if len(own) < len(floats) and (is_record or any(isinstance(x, Tensor) and not x._is_state for x in floats)):
+        return is_record
+    distinct = set(map(id, own))
+    if len(distinct) < len(own) or not all(x.trainable or is_wanted(x) for x in own):
+        return True
+    return is_record and not distinct.issuperset(map(id, found.values()))
 
 
-def models_by_name(tree: Any) -> Any:
-    """Containers with each model among them replaced by its `variables`. What models share goes to the first."""
-    if type(tree) in (list, tuple, dict):
-        if all([isinstance(x, Tensor) for x in (tree.values() if type(tree) is dict else tree)]):  # noqa: C419
+def models_by_name(tree: Any, is_wanted: Callable[[Variable], bool] = lambda frozen: False) -> Any:
+    """Containers with each model among them replaced by its `variables`. What models share goes to the first.
+
+    `is_wanted` says whether a Variable that is not trainable was put in a dict or a dataclass to get a gradient.
+    """
+    if type(tree) in (list, tuple) and all([isinstance(x, Tensor) for x in tree]):  # noqa: C419
+        return tree
+    with suppress(ValueError):  # the usual case, in a tenth of the time
+        leaves = flatten_any(tree)[0]
+        if all(map(_is_trainable, leaves)) and len(set(map(id, leaves))) == len(leaves):
             return tree
     try:
-        leaves, structure = flatten_any(tree, _is_irregular_record)
-    except ValueError:  # a container holds itself
+        leaves, structure = flatten_any(tree, lambda node: _is_model(node, is_wanted))
+    except ValueError:  # a list holds itself
         return variables(tree) or tree
     seen: dict[int, Any] = {id(x): x for x in leaves if isinstance(x, Tensor)}
     changed = False

@@ -41,6 +41,14 @@ class Optax(Optimizer):
         self._arrays = [state_variable(x, device=next(iter(devices)) if len(devices) == 1 else None) for x in arrays]
         self._update = from_jax(self._program.update)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] != "_" and "_update" in vars(self) and type(self) is Optax:
+            raise AttributeError(
+                f"setting {name} would have no effect. Give optax a schedule, or use optax.inject_hyperparams and "
+                "assign to the Variables in optimiser.state.hyperparams."
+            )
+        super().__setattr__(name, value)
+
     @property
     def state(self) -> Any:
         return self._program.state.unflatten(self._arrays)
@@ -50,7 +58,7 @@ class Optax(Optimizer):
         names = [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
         return [(f"state.{name}", x) for name, x in zip(names, self._arrays, strict=True)]
 
-    def _step(self, gradients: list[Tensor], **extra: Any) -> None:
+    def _step(self, gradients: list[Tensor], extra: dict[str, Any]) -> None:
         values = list(map(widened, self._leaves))
         gradients = [ops.move(ops.cast(g, x.dtype), x.device) for g, x in zip(gradients, values, strict=True)]
         results = [self.steps + 1, *self._update(values, list(self._arrays), gradients, extra)]

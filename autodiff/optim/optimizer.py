@@ -56,8 +56,12 @@ class Optimizer:
         steps: an integer Variable that counts the calls of `step`.
     """
 
+    _frozen: frozenset[str] = frozenset()  # the names of the model's Variables that are not trainable
+
     def __init__(self, variables: Any) -> None:
-        self._variables = models_by_name(list(variables) if isinstance(variables, Iterator) else variables)
+        variables = list(variables) if isinstance(variables, Iterator) else variables
+        self._variables = models_by_name(variables)
+        self._frozen = frozenset(name for name, x in held(variables).items() if not x.trainable)
         self._leaves, self._structure = _trained(self._variables)
         if len(set(map(id, self._leaves))) < len(self._leaves):
             raise ValueError(
@@ -92,12 +96,12 @@ class Optimizer:
         log.sync()
         begun = [(listener, listener.step_begins()) for listener in log.listeners]
         try:
-            self._step(gradients, **extra)
+            self._step(gradients, extra)
         finally:
             for listener, mark in begun:
                 listener.step_ends(mark, self._leaves)
 
-    def _step(self, gradients: list[Tensor]) -> None:
+    def _step(self, gradients: list[Tensor], extra: dict[str, Any]) -> None:
         """Give the Variables, `steps` and the rest of the state their new values."""
         raise NotImplementedError
 
@@ -147,10 +151,11 @@ class Optimizer:
         stand_ins = [np.empty(0) for _ in leaves]
         places = {id(x): index for index, x in enumerate(stand_ins)}
         given = {name: places[id(x)] for name, x in held(structure.unflatten(stand_ins), np.ndarray).items()}
-        if given.keys() == set(names):
+        unknown = given.keys() - set(names) - self._frozen
+        if not unknown and given.keys() >= set(names):
             return [leaves[given[name]] for name in names]
         odd = [f" None is named {name!r}." for name in names if name not in given]
-        odd += [f" No Variable is named {name!r}." for name in given.keys() - set(names)]
+        odd += [f" No Variable is named {name!r}." for name in unknown]
         raise ValueError(f"the gradients must be nested as {self._structure}, not as {structure}.{odd[0]}") from None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff.models.variables import Members
 from autodiff.optim.optimizer import Optimizer, state_variable
+from autodiff.optim.schedules import rate_at
 from autodiff.parameters import check
 from backends.cancellation import uncancellable
 from tape import ops
@@ -97,10 +98,7 @@ class UpdateRule(Optimizer):
         """The rate of the next step. Set it to a number, a Tensor or a function of the step at any time."""
         if self._schedule is None:
             return ops.copy(self._settings[0]) if thread.log.tracing else Tensor(self._settings[0]._value)
-        rate = self._schedule(ops.copy(self.steps) if thread.log.tracing else self.steps.item())
-        if np.ndim(rate):
-            raise ValueError(f"a schedule must return one number, and this one returned the shape {np.shape(rate)}")
-        return ops.asarray(_checked_rate(rate), float64)
+        return ops.asarray(_checked_rate(rate_at(self._schedule, self.steps)), float64)
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
@@ -112,7 +110,9 @@ class UpdateRule(Optimizer):
         if self._schedule is not None:
             self._schedule = None
 
-    def _step(self, gradients: list[Tensor]) -> None:
+    def _step(self, gradients: list[Tensor], extra: dict[str, Any]) -> None:
+        if extra:
+            raise TypeError(f"{type(self).__name__}.step takes only the gradients, and got {', '.join(extra)}")
         log = thread.log
         steps = Tensor(self.steps._value) if not log.tracing else ops.copy(self.steps)
         settings: list[Tensor] = list(self._settings)

@@ -1,10 +1,41 @@
-"""Learning rates as functions of the step, which counts from 0: a Python integer, or under `jit` a Tensor."""
+"""Learning rates as functions of the step, which counts from 0."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+
+from autodiff.interop.jax_functions import from_jax
+from tape import ops
+from tape.errors import TraceError
+from tape.ops.callback import CALLBACK
+from tape.recorder.log import separate_log, thread
+from tape.recorder.record import apply
+from tape.recorder.tensor import Tensor
+
+
+def rate_at(schedule: Callable[[Any], Any], step: Tensor) -> Any:
+    """What any function gives at a step. Under `jit` it becomes ops if it can, and otherwise the program calls it."""
+    if not thread.log.tracing:
+        return _one_number(schedule(step.item()))
+    for function in (schedule, from_jax(schedule)):  # optax's schedules are written in JAX
+        with suppress(TraceError, TypeError):
+            return _one_number(function(ops.copy(step)))
+
+    def on_host(rate: np.ndarray, step: np.ndarray) -> np.ndarray:
+        with separate_log():
+            return np.asarray(_one_number(schedule(step.item())), float)
+
+    return apply(CALLBACK, ops.zeros(()), step, function=on_host)
+
+
+def _one_number(rate: Any) -> Any:
+    if rate is None or np.ndim(rate):
+        raise ValueError(f"a schedule must return one number, and this one returned {rate!r}")
+    return rate
 
 
 @dataclass(frozen=True)

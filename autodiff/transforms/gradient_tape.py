@@ -52,7 +52,7 @@ class GradientTape:
 
     def watch(self, tensors: Any) -> None:
         """Follow these tensors from now on."""
-        for x in _sources(tensors, "watched")[0]:
+        for x in _sources(tensors, "watched", lambda frozen: True)[0]:
             self._tape.watch(x)
 
     def watched_variables(self) -> tuple[Variable, ...]:
@@ -85,7 +85,7 @@ class GradientTape:
                 raises GradientError with the cause, and "zero" gives zeros.
         """
         targets, target_structure = _targets(target)
-        given, structure = _sources(sources, "a source")
+        given, structure = self._named(sources, unconnected)
         leaves, takes = self._resolved(given)
         self._check(targets, leaves, unconnected, (given, structure))
         cotangents: Sequence[Tensor | None] | None = None
@@ -106,7 +106,7 @@ class GradientTape:
         Blocks are nested as the targets, then as the sources. `chunk_size` bounds how many rows are computed at once.
         """
         targets, target_structure = _targets(target)
-        given, structure = _sources(sources, "a source")
+        given, structure = self._named(sources, unconnected)
         leaves, takes = self._resolved(given)
         self._check(targets, leaves, unconnected, (given, structure))
         if any(x.type.kind == "c" for x in targets):
@@ -123,6 +123,12 @@ class GradientTape:
             self._spent = True
             tape.release()
         return nest(settled(distinct(blocks)), target_structure, structure)
+
+    def _named(self, sources: Any, unconnected: str) -> Sources:
+        def is_wanted(frozen: Variable) -> bool:
+            return unconnected == "zero" or self._tape.source_name(frozen) is not None
+
+        return _sources(sources, "a source", is_wanted)
 
     def _resolved(self, sources: list[Tensor]) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Sequence[Tensor]]]:
         """The tensors to differentiate by, and the function from their gradients to those of the sources.
@@ -218,9 +224,9 @@ def _same(x: Any) -> Any:
     return x
 
 
-def _sources(tree: Any, role: str) -> Sources:
+def _sources(tree: Any, role: str, is_wanted: Callable[[Variable], bool]) -> Sources:
     """The Tensors in containers and models. Strings and other settings beside them are part of the structure."""
-    leaves, structure = flatten_any(models_by_name(tree))
+    leaves, structure = flatten_any(models_by_name(tree, is_wanted))
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     if len(tensors) == len(leaves):
         return tensors, structure

@@ -61,6 +61,8 @@ class _Hook:
             kept = trace_concrete(run, [], survivors=True).results
         except TraceError:  # it reads values
             return self._call_back(grads, [])
+        if log.assigned:  # type: ignore[attr-defined]
+            raise TraceError("under jit, vmap or scan a hook cannot assign to a Variable. Keep the gradient in a list.")
         if not returned and not any(node[0].effect for node in log.nodes[start:]):
             self._call_back(grads, kept)  # all that it does is done in Python
         return returned or grads

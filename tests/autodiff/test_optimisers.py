@@ -222,6 +222,8 @@ def test_optax_takes_dataclasses_half_precision_and_extra_arguments():
     optimiser = ad.optim.Optax(layer, optax.polyak_sgd(max_learning_rate=10.0))
     optimiser.step(Layer(ad.asarray([2.0], "float16")), value=np.float32(1))
     assert layer.weight.tolist() == [0.5] and layer.weight.dtype == "float16"
+    with pytest.raises(AttributeError, match="no effect"):
+        optimiser.learning_rate = 0
     with pytest.raises(TypeError, match=r"optax\.adam\(1e-3\)"):
         ad.optim.Optax(layer, optax.adam)
 
@@ -242,3 +244,10 @@ def test_clipping_scales_all_gradients_together(backend):
 def test_a_pickled_optimiser_is_named_by_its_public_class():
     data = pickle.dumps(ad.optim.AdamW([ad.Variable(1.0)], ad.optim.CosineDecay(0.1, 10)))
     assert b"autodiff.optim." not in data and pickle.loads(data).learning_rate == 0.1
+
+
+@pytest.mark.parametrize("schedule", [lambda step: min(step, 2) * math.cos(0), optax.linear_schedule(0.0, 2.0, 2)])
+def test_under_jit_a_schedule_may_be_plain_python_or_jax(backend, schedule):
+    w = ad.Variable(0.0)
+    step = ad.jit(ad.optim.SGD([w], schedule).step)
+    assert [(step([1.0]), w.item())[1] for _ in range(4)] == [0, -1, -3, -5]

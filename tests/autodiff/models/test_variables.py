@@ -121,3 +121,18 @@ def test_a_pickled_generator_names_only_what_is_public():
     data = pickle.dumps(rng)
     assert b"_State" not in data and b"tape" not in data
     assert pickle.loads(data).random(3).tolist() == rng.random(3).tolist()
+
+
+def test_a_dict_with_shared_or_frozen_variables_goes_by_name():
+    w, mean = ad.Variable(2.0), ad.Variable(3.0, trainable=False)
+    for model in ({"in": {"w": w}, "out": w}, {"in": {"w": w}, "mean": mean}):
+        gradients = gradient(lambda: w * mean, model)
+        ad.optim.AdamW(model, 0.5).step(gradients)
+        assert gradients == {"in.w": 3} and mean == 3
+    with ad.GradientTape(persistent=True) as tape:
+        loss = w * mean
+    ad.optim.SGD(model, 1.0).step(tape.gradient(loss, model, unconnected="zero"))
+    with ad.GradientTape() as tape:
+        tape.watch(model)
+        loss = w * mean
+    assert tape.gradient(loss, model) == {"in": {"w": 3}, "mean": w} and w < -2
