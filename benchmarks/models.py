@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import autodiff as ad
 from autodiff import nn
 
-SECONDS = 0.12  # for the warming up, and again for the timing, of each contender
+SECONDS = 0.08  # for the warming up, and again for the timing, of each contender
 rng = np.random.default_rng(0)
 draws = ad.random.default_rng(0)
 CASES = {}

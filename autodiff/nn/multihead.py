@@ -110,8 +110,8 @@ def attention(
     q = q * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     if heads is None:
         return _attended(q, k, v, mask, last, offset)
-    grouped = [x if x is None else _grouped(x, heads) for x in (q, k, v, mask)]
-    y = _attended(*grouped, last, offset)  # type: ignore[call-arg]
+    mask = None if mask is None else _grouped(mask, heads)
+    y = _attended(_grouped(q, heads), _grouped(k, heads), _grouped(v, heads), mask, last, offset)
     return ops.reshaped(y, (*y.shape[:-4], q.shape[-3], *y.shape[-2:]))
 
 

@@ -207,7 +207,8 @@ def scatter_on_xla(xp: Any, x: Array, values: Array, *indices: Array, axis: int,
     if ufunc is None and place.ndim:  # XLA lets any write win, so send the others out of bounds
         place = xp.where(last_writes(xp, place.reshape(-1)).reshape(place.shape), place, merged.shape[axis])
     at = merged.at[(*[slice(None)] * axis, place)]
-    write = {None: at.set, np.add: at.max if x.dtype == bool else at.add, np.maximum: at.max, np.minimum: at.min}[ufunc]
+    write = at.set if ufunc is None else at.min if ufunc is np.minimum else at.max
+    write = at.add if ufunc is np.add and x.dtype != bool else write
     mode = "drop" if ufunc is None else "promise_in_bounds"
     return write(values, mode=mode, wrap_negative_indices=False).reshape(x.shape)
 

@@ -62,7 +62,7 @@ def top_k_on_numpy(xp: Any, x: Array, *, k: int) -> Array:
     length = x.shape[-1]
     if x.size >= SHORT and 0 < 2 * k <= length:
         # Partitioning values is vectorised. A line has more than `k` candidates only if the last place is tied.
-        places = np.flatnonzero(~(x < np.partition(x, length - k, -1)[..., length - k, None]))
+        places: Array = np.flatnonzero(~(x < np.partition(x, length - k, -1)[..., length - k, None]))
         if places.size * length == x.size * k:
             places = places.reshape(-1, k)
             order = _descending(x.take(places)) + np.arange(0, places.size, k)[:, None]

@@ -89,3 +89,9 @@ def test_linearize_agrees_with_jvp_and_composes(backend):
     assert ad.allclose(scaled(X), noisy)
     curvature = ad.jit(ad.grad(lambda x: ad.linearize(ad.sin, x)[1](1.0)))(0.5)
     assert ad.allclose(curvature, -np.sin(0.5))
+
+
+def test_a_hook_that_only_looks_changes_no_derivative():
+    x, look = np.array([-1.0, 4.0]), lambda x: ad.hook(x, lambda grad: None)
+    assert ad.grad(lambda x: ad.sum(ad.where(x > 0, look(ad.sqrt(x)), 0)))(x).tolist() == [0, 0.25]
+    assert ad.hessian(lambda x: ad.sum(look(x) ** 3))(x).tolist() == [[-6, 0], [0, 24]]
