@@ -22,6 +22,7 @@ from backends.numpy.codegen import generate_function
 from backends.numpy.plan import QUIET, Plan, Undo
 from backends.passes.optimise import optimised
 from backends.passes.simplify import Simplifier
+from backends.passes.speculation import SpeculatingSimplifier, is_on_host, without_repairs
 from backends.passes.stages import Stage, has_isolated_device, isolated_stages, last_device
 from backends.registry import NUMPY, Bound
 from backends.settings import settings, totals
@@ -68,9 +69,9 @@ class Work(NamedTuple):
     jitted: bool  # it calls a function under `jit`, whose user wants no wait before compiling
 
 
-def _work(nodes: tuple[Node, ...], held: bytes) -> Work:
+def _work(nodes: tuple[Node, ...], held: bytes, kind: type[Simplifier] = Simplifier) -> Work:
     sources = [position for position, node in enumerate(nodes) if len(node) == 1 and node[0].schema in INPUTS]
-    simplifier = Simplifier([nodes[position] for position in sources])
+    simplifier = kind([nodes[position] for position in sources])
     moved: list[Any] = [None] * len(nodes)
     for index, position in enumerate(sources):
         moved[position] = index
@@ -86,7 +87,11 @@ def _work(nodes: tuple[Node, ...], held: bytes) -> Work:
 @collector.paused()
 def program_for(nodes: tuple[Node, ...], held: bytes, grow: Callable[[int], None], runs: int) -> Program:
     """The program that computes those of a flush's nodes that are held."""
-    work = _work(nodes, held)
+    work = _work(nodes, held, SpeculatingSimplifier if is_on_host(nodes) else Simplifier)
+    if (speculation := without_repairs(work.graph)).graph is not None:
+        return SpeculativeProgram(work._replace(graph=speculation.graph), grow, runs, partial(_work, nodes, held))
+    if speculation.must_redo:
+        work = _work(nodes, held)
     return (SplitProgram if has_isolated_device(work.graph) else Program)(work, grow, runs)
 
 
@@ -244,6 +249,24 @@ class Program:
         for index, device in self.remote:
             results[index] = put(results[index], device, split_axis(self.graph, self.graph.outputs[index]))
         return results
+
+
+class SpeculativeProgram(Program):
+    """A program that leaves out the masks of its derivatives until one is not finite, and has them from then on."""
+
+    def __init__(self, work: Work, grow: Callable[[int], None], runs: int, careful: Callable[[], Work]) -> None:
+        super().__init__(work, grow, runs)
+        self.careful: Callable[[], Work] | None = careful
+
+    def run(self, data: list[Any], undo: Undo, store: Store | None = None) -> list[Any] | None:
+        results = Program.run(self, data, undo, store)
+        if self.careful is None or results is None or Failure not in map(type, results):
+            return results
+        while undo:
+            undo.pop()()
+        Program.__init__(self, self.careful(), self.grow, self.runs - 1)
+        self.careful = None
+        return Program.run(self, data, undo, store)
 
 
 class SplitProgram(Program):

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from scipy.linalg import get_blas_funcs
 
+from backends.kernels.reductions import RUN
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform, kernel
 from tape.ir.schema import Signature
 from tape.ops.cumulative import CUMSUM
@@ -27,6 +28,15 @@ def _directed(scan: Bound, signature: Signature) -> Bound:
     """A scan from the start of its axis, turned round if the signature asks for that."""
     back = (slice(None),) * signature.attrs["axis"] + (slice(None, None, -1),)
     return (lambda *inputs: scan(*[x[back] for x in inputs])[back]) if signature.attrs["reverse"] else scan
+
+
+def _without_drift(scan: Bound, signature: Signature) -> Bound:
+    """A long running sum is kept in double precision. In float32, that of three million numbers is off by 3%."""
+    dtype, length = signature.type.dtype, signature.type.shape[signature.attrs["axis"]]
+    wide = np.complex128 if signature.type.kind == "c" else np.float64
+    if signature.schema is not CUMSUM or not signature.type.inexact or dtype == wide:
+        return scan
+    return scan if type(length) is int and length <= RUN else lambda x: scan(x.astype(wide)).astype(dtype)
 
 
 def _slabs(x: np.ndarray, axis: int) -> np.ndarray:
@@ -67,7 +77,7 @@ def accumulate(xp: Any, signature: Signature) -> Bound:
 
     # `accumulate` walks one line at a time, and is not vectorised.
     wide = signature.type.size >= WIDE * signature.type.shape[axis]
-    return by_slabs if wide else _directed(lambda x: ufunc.accumulate(x, axis), signature)
+    return _without_drift(by_slabs if wide else _directed(lambda x: ufunc.accumulate(x, axis), signature), signature)
 
 
 @binder("LinearRecurrence", backend=NUMPY, passes=15)
@@ -129,7 +139,9 @@ def accumulate_on_xla(xp: Any, signature: Signature) -> Bound:
     on_cpu: Bound = partial(_scanned, *((xp.add, 0) if summing else (xp.multiply, 1)), **signature.attrs)
     if summing and type_.ndim == 1 and type(type_.size) is int and type_.size > BLOCK**2:
         on_cpu = _directed(_blocked_cumsum, signature)
-    return by_platform(partial(lax.cumsum if summing else lax.cumprod, **signature.attrs), cpu=on_cpu)
+    return by_platform(
+        partial(lax.cumsum if summing else lax.cumprod, **signature.attrs), cpu=_without_drift(on_cpu, signature)
+    )
 
 
 @binder("LinearRecurrence", backend=XLA)

@@ -7,10 +7,14 @@ from backends.constants import is_zeros
 from backends.passes.rewriter import Rewriter
 from tape.ir.graph import Graph, Node, needed
 from tape.ir.schema import CALL, ITEM, Schema, signature
-from tape.ops.arithmetic import ADD, STOP_GRADIENT
+from tape.ir.types import HALVES, HOST
+from tape.ops.arithmetic import ADD, CAST, STOP_GRADIENT
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, SCAN
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
+from tape.ops.shapes import BROADCAST
+from tape.ops.singularities import KINK
 from tape.recorder.record import IDENTITY
+from tape.recorder.tracing import CONSTANT, constant_attrs
 
 
 class Simplifier(Rewriter):
@@ -62,12 +66,29 @@ def _add(simplifier: Simplifier, node: Node) -> int | None:
     return None
 
 
+def _cast(simplifier: Simplifier, node: Node) -> int | None:
+    """A cast of `zeros with v added at i` is that of `v`, so that `_add` also applies to sums in higher precision."""
+    update, *operands = simplifier.nodes[node[1]]
+    if update.schema is not SLICE_UPDATE or not update.attrs["add"] or not is_zeros(simplifier.nodes, operands[0]):
+        return None
+    if update.type.dtype not in HALVES or update.type.device != HOST:
+        return None
+    zero = simplifier.op(CONSTANT, **constant_attrs(0, node[0].type.with_shape(())))
+    zeros, values = (
+        simplifier.shaped(BROADCAST, zero, update.type.shape),
+        simplifier.op(CAST, operands[1], **node[0].attrs),
+    )
+    return simplifier.op(SLICE_UPDATE, zeros, values, *operands[2:], **update.attrs)
+
+
 def _scan(simplifier: Simplifier, node: Node) -> None:
     simplifier.scans = True
 
 
 _REWRITES: dict[Schema, Callable[[Simplifier, Node], Any]] = {
     IDENTITY: lambda simplifier, node: node[1],
+    KINK: lambda simplifier, node: simplifier.shaped(BROADCAST, node[1], node[0].type.shape),
+    CAST: _cast,
     STOP_GRADIENT: lambda simplifier, node: node[1],
     CHECKPOINT: lambda simplifier, node: node[1:],
     CUSTOM_GRADIENT: lambda simplifier, node: node[1:],

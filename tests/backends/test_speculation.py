@@ -1,0 +1,40 @@
+"""A program runs without the masks of its derivatives until it needs them."""
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+from backends.settings import settings
+from tests.gradients.test_masks_through_everything import DIRTY, KEPT, W, X, close, dense
+
+
+def loss(w, x):
+    return ad.sum(ad.scan(lambda h, _: (dense(h, w), None), dense(x, w), length=2)[0][KEPT])
+
+
+@pytest.mark.parametrize("transform", [ad.grad, lambda f: ad.jit(ad.grad(f))])
+def test_a_program_has_no_masks_until_it_needs_them(transform, monkeypatch, backend):
+    programs, gradient = [], transform(lambda w, x: loss(w, x) if backend == "xla" else -loss(w, x))
+    monkeypatch.setattr(settings, "observer", lambda nodes, program: programs.append(program))
+    has_masks = lambda: any(op.schema.name == "Mask" for op in programs[-1].graph.signatures())
+    expected = gradient(W, X).numpy()
+    assert not has_masks()
+    close(gradient(W, DIRTY), expected)
+    assert has_masks()
+
+
+def test_what_would_hide_a_nan_sees_the_masked_gradient():
+    signs = ad.jit(lambda w, x: ad.grad(loss)(w, x) > 0)
+    assert signs(W, DIRTY).tolist() == signs(W, X).tolist()
+
+
+def test_a_second_run_repeats_no_write_and_no_print(capsys):
+    total = ad.ones((3, 3)).block_until_ready()
+    with ad.GradientTape() as tape:
+        w = ad.Variable(W)
+        value = loss(w, DIRTY)
+    total[0] += 1
+    close(tape.gradient(value, w), ad.grad(loss)(W, X))
+    assert total[0].tolist() == [2, 2, 2]
+    printing = ad.jit(lambda w, x: (ad.debug_print("once"), ad.grad(loss)(w, x))[1])
+    assert np.isfinite(printing(W, DIRTY).numpy()).all() and capsys.readouterr().out == "once\n"
