@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 import autodiff as ad
+from autodiff.scipy import integrate
 from autodiff.testing.op_inputs import op_spaces, op_subject
 from autodiff.testing.packing import inexact, pack, weights
 from autodiff.testing.report import Report
@@ -32,6 +33,7 @@ RECORDED_BY = THROUGH | {
     "HostSolve": lambda x, y: ad.implicit(lambda z, p: z**3 - p, lambda p: np.cbrt(p))(x * x + y * y),
     "Iota": lambda x, y: x * ad.eye(2, dtype=x.dtype) * y,
     "LastWrites": written,
+    "NoJumps": lambda x, y: integrate.quad(lambda t: ad.where(t < y[0], t, y[0]) * x[0, 0], 0, 1)[0],
     "Print": printed,
     "Quadrature": THROUGH["Integral"],
     "RungeKutta": THROUGH["Flow"],

@@ -65,6 +65,11 @@ def at_stake(*arguments: Any) -> bool:
     return thread.log.tracing or followed(*arguments)
 
 
+def with_slopes(known: Tensor, approximation: Tensor) -> Tensor:
+    """The first's values, and the second's derivatives."""
+    return ops.stop_gradient(known) + (approximation - ops.stop_gradient(approximation))
+
+
 def as_tuple(args: Any) -> tuple[Any, ...]:
     return args if isinstance(args, tuple) else (args,)
 

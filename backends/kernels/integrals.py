@@ -1,6 +1,7 @@
 """SciPy's integrators, on functions that are given as graphs."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import scipy  # it imports `integrate`, which is slow, on first use
 
 from backends.kernels.evaluator import evaluator
 from backends.registry import NUMPY, Array, kernel
+from tape.errors import GradientError
 from tape.ir.graph import Graph
 from tape.ops.implicit import NotConverged
 from tape.ops.integrals import (
@@ -16,6 +18,7 @@ from tape.ops.integrals import (
     EXPLICIT,
     FLOW,
     INTEGRAL,
+    NO_JUMPS,
     QUADRATURE,
     RUNGE_KUTTA,
     STIFF_SOLVE,
@@ -25,6 +28,7 @@ from tape.ops.integrals import (
 
 DENSE = 400  # a stiff system up to this size goes to LSODA, whose steps are compiled code but whose matrix is dense
 SEPARATE = 8  # up to this many integrals go to `quad` one by one: unlike `quad_vec`, it extrapolates at singularities
+JUMP = 1e-6  # of a function's largest value. A smaller change across a switch is taken for a kink.
 
 
 @kernel(FLOW, INTEGRAL)
@@ -140,3 +144,41 @@ def quadrature(xp: Any, a: Array, b: Array, *operands: Array, integrand: Graph, 
     if np.max(error, initial=0) > max(1e-4, 10 * subdivision.epsrel) * np.abs(value).max(initial=typical):
         raise NotConverged(f"the integral of the integrand's derivative did not converge: its error is {np.max(error)}")
     return np.asarray(value, type_.dtype)
+
+
+def sampled_points(f: Callable[[float], Array], a: float, b: float, subdivision: Subdivision) -> list[float]:
+    """Where an adaptive rule looks at a function. The points crowd at its jumps."""
+    points: list[float] = []
+    scipy.integrate.quad_vec(lambda x: points.append(x) or f(x), a, b, limit=30, points=subdivision.points)  # type: ignore[func-returns-value]
+    return sorted(points)
+
+
+def refuse_jumps(probe: Callable[[float], Sequence[Array]], mesh: Sequence[float]) -> None:
+    """Raise if `probe(t)`, a value and its switches, has a jump in the first where the second change."""
+    margin = 1e-9 * (mesh[min(1, len(mesh) - 1)] - mesh[0]), 1e-9 * (mesh[max(-2, -len(mesh))] - mesh[-1])
+    mesh = [mesh[0] + margin[0], *mesh[1:-1], mesh[-1] + margin[1]]  # a jump at a limit changes nothing
+    samples = [(t, *probe(t)) for t in map(float, mesh)]
+    least = JUMP * np.nan_to_num(np.abs([value for _, value, _ in samples]), posinf=0).max(0)
+    for low, high in itertools.pairwise(samples):
+        while not np.array_equal(low[2], high[2], equal_nan=True) and np.any(abs(high[1] - low[1]) > least):
+            if (t := (low[0] + high[0]) / 2) in (low[0], high[0]):
+                raise GradientError(
+                    f"the function that is integrated, or a derivative of it, jumps at {t:.6g}, and that place moves "
+                    "with what is being differentiated. Integrate up to it and on from it in two calls (for an ODE, a "
+                    "terminal event finds it), or smooth the jump"
+                )
+            middle = (t, *probe(t))
+            low, high = (middle, high) if np.array_equal(low[2], middle[2], equal_nan=True) else (low, middle)
+
+
+@kernel(NO_JUMPS, host=True)
+def no_jumps(xp: Any, a: Array, b: Array, *others: Array, function: Graph, how: Stepping | Subdivision) -> Array:
+    both = evaluator(function, (0, 1))
+    if a != b and isinstance(how, Subdivision):
+        refuse_jumps(lambda x: both(x, *others), sampled_points(_output(function, 0, others), a, b, how))
+    elif a != b and isinstance(how, Stepping):
+        y0, *operands = others
+        jacobian = None if how.method in EXPLICIT else _output(function, 2, operands)
+        path = _solve(_output(function, 0, operands), jacobian, (a, b), y0, how, dense_output=True).sol
+        refuse_jumps(lambda t: both(t, path(t), *operands), path.ts)
+    return np.array(1.0)

@@ -1,7 +1,7 @@
 """The derivative of an integral is an integral, and that of an ODE's solution solves another ODE."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 from gradients.flags import spread
@@ -11,20 +11,24 @@ from gradients.jacobians import blocks
 from gradients.registry import Op, register_gradient, register_jvp
 from gradients.reverse.tape import pull_back
 from tape import ops
-from tape.ir.schema import Signature
+from tape.ir.graph import Graph, Node
+from tape.ir.schema import ITEM, Signature
 from tape.ir.types import float64, type_of
 from tape.ops.integrals import (
     ADJOINT_FLOW,
     EXPLICIT,
     FLOW,
     INTEGRAL,
+    NO_JUMPS,
     QUADRATURE,
     RUNGE_KUTTA,
     STIFF_SOLVE,
     Stepping,
+    switch,
     with_operands,
 )
 from tape.recorder.record import apply
+from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import replay, trace
 from tape.transforms.mapping import map_flat
@@ -59,6 +63,41 @@ def _split(vectors: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return results
 
 
+class _Switches:
+    """An emitter that records a graph, and collects the switches that depend both on the time and on what is varied.
+
+    Its results are a tensor, and whether that depends on each of the two.
+    """
+
+    def __init__(self) -> None:
+        self.found: list[Tensor] = []
+
+    def add(self, node: Node) -> Any:
+        signature, *operands = node
+        inputs, moving, varied = ([operand[k] for operand in operands] for k in range(3))
+        result = REPLAY.add((signature, *inputs))
+        if any(moving) and any(varied) and signature.items is None and signature.schema is not ITEM:
+            self.found += [x for x in [switch(signature, inputs, result)] if x is not None]
+        return result, any(moving), any(varied) and (signature.differentiable or signature.schema is ITEM)
+
+
+def _no_jumps(graph: Graph, inputs: Sequence[Tensor], varied: Sequence[bool], how: Any, line: str) -> Any:
+    """One, if the derivative of an integrand or of a field is all that there is. `inputs` are those of NoJumps."""
+    count, switches = graph.arity - len(varied), _Switches()
+    operands = inputs[1 + count :]
+
+    def probe(t: Tensor, *state: Tensor) -> list[Tensor]:
+        given = [(t, True, False), *[(y, True, True) for y in state], *zip(operands, repeat(False), varied)]
+        value = graph.emit(switches, given)[0][0]
+        if not switches.found:
+            return []
+        more = _jacobian(lambda y: replay(graph)(t, y, *operands)[0], state[0], how) if state else []
+        return [value, ops.concat(switches.found), *more]
+
+    function, more = with_operands(trace(probe, graph.input_types[:count]).with_literals())
+    return apply(NO_JUMPS, *inputs[: 1 + count], *more, function=function, how=how, line=line) if switches.found else 1
+
+
 @register_gradient("Integral")
 def integral(op: Op, grad: Tensor) -> Gradients:
     _, a, b, *operands = op.inputs
@@ -75,6 +114,7 @@ def integral(op: Op, grad: Tensor) -> Gradients:
         graph, more = with_operands(trace(pulled, [TIME]).with_literals())
         attrs = {**op.attrs, "integrand": graph}
         value = apply(INTEGRAL, apply(QUADRATURE, a, b, *more, **attrs), a, b, *more, **attrs)
+        value = value * _no_jumps(op.attrs["integrand"], op.inputs[1:], needs, attrs["subdivision"], attrs["line"])
         to_operands = _split(value, list(compress(operands, needs)))
     return [None, -at_limit(a), at_limit(b), *spread(to_operands, needs)]
 
@@ -91,6 +131,10 @@ def _jacobian(field: Callable[[Tensor], Tensor], y: Tensor, stepping: Stepping) 
         return []
     size = stepping.size
     return blocks(lambda head: [field(ops.concat([head, y[size:]]))[:size]], [y[:size]], "forward", None)
+
+
+def _farthest(t0: Tensor, times: Tensor) -> Tensor:
+    return ops.gather(times, [ops.argmax(abs(times - t0))])
 
 
 def _tangents(attrs: Any, inputs: Sequence[Tensor], directions: Sequence[Tensor | None]) -> Tensor:
@@ -113,15 +157,16 @@ def _tangents(attrs: Any, inputs: Sequence[Tensor], directions: Sequence[Tensor 
     first = ops.zeros((count, size)) if directions[0] is None else directions[0]
     z0 = ops.concat([y0, ops.reshaped(first, (count * size,))])
     graph, more = with_operands(trace(variational, [TIME, z0.type]).with_literals())
-    end = ops.gather(times, [ops.argmax(abs(times - t0))])
+    end = _farthest(t0, times)
     solve, rest = RUNGE_KUTTA if stepping.method in EXPLICIT else STIFF_SOLVE, {"line": attrs["line"]}
     states = apply(solve, z0, t0, end, times, *more, field=graph, stepping=stepping, **rest)[0]
     states = apply(FLOW, states, z0, t0, times, *more, field=graph.pruned(outputs=[0]), stepping=stepping, **rest)
-    return ops.reshaped(states[:, size:], (len(times), count, size))
+    smooth = _no_jumps(attrs["field"], [t0, end, y0, *operands], present, stepping, attrs["line"])
+    return ops.reshaped(states[:, size:], (len(times), count, size)) * smooth
 
 
 def _by_adjoint(op: Op, grad: Tensor, wanted: tuple[bool, ...]) -> Tensor:
-    _, y0, _, _, *operands = op.inputs
+    _, y0, t0, times, *operands = op.inputs
     field, stepping = replay(op.attrs["field"]), _for_derivatives(op.attrs["stepping"])
 
     def pullback(t: Tensor, y: Tensor, cotangent: Tensor, *given: Tensor) -> list[Tensor]:
@@ -131,7 +176,8 @@ def _by_adjoint(op: Op, grad: Tensor, wanted: tuple[bool, ...]) -> Tensor:
 
     graph, more, _, _ = trace(pullback, [TIME, y0.type, y0.type, *[x.type for x in operands]]).with_literals()
     attrs = {**op.attrs, "stepping": stepping, "pullback": graph, "wanted": wanted}
-    return apply(ADJOINT_FLOW, grad, *op.inputs[1:], *more, **attrs)
+    smooth = _no_jumps(op.attrs["field"], [t0, _farthest(t0, times), y0, *operands], wanted, stepping, attrs["line"])
+    return apply(ADJOINT_FLOW, grad, *op.inputs[1:], *more, **attrs) * smooth
 
 
 def _slopes(attrs: Any, inputs: Sequence[Tensor]) -> Tensor:

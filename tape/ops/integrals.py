@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tape.ir.graph import Graph
-from tape.ir.schema import Schema
-from tape.ir.types import Type, int64, type_of
+from tape.ir.schema import Schema, Signature
+from tape.ir.types import Type, float64, int64, type_of
+from tape.ops.arithmetic import cast, floor_divide
+from tape.ops.elementwise import signbit
 from tape.ops.hoisting import hoisted
+from tape.ops.shapes import reshaped
 from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import Traced
@@ -72,6 +75,29 @@ QUADRATURE = _schema("Quadrature", lambda *inputs, integrand, **attrs: integrand
 
 # Its first input, differentiated as the Quadrature of the others.
 INTEGRAL = _schema("Integral", lambda value, *others, integrand, subdivision, line: value)
+
+# One, unless a function jumps at a place that moves with what is differentiated. The derivative then has a term from
+# that place, which no derivative of the function shows. `function(t, *state, *operands)` gives its value, then its
+# switches, then for a stiff ODE its Jacobian. `how` is a Stepping or a Subdivision. Inputs: the two limits, for an ODE
+# `y0`, then the operands.
+NO_JUMPS = _schema("NoJumps", lambda a, *others, function, how, line: a.with_shape(()), differentiable=False)
+
+_STEPS = {"Less", "LessEqual", "Sign", "SignBit", "Floor", "Ceil", "Round", "Trunc", "FloorDiv"}
+_STEPS |= {"SearchSorted", "ArgMax", "ArgMin"}
+
+
+def switch(signature: Signature, inputs: Sequence[Tensor], result: Any) -> Tensor | None:
+    """For an op whose result can jump, a vector that is constant between the jumps."""
+    name, kinds = signature.schema.name, {x.type.kind for x in inputs}
+    if "f" not in kinds:
+        return None
+    if name in ("FloorMod", "TruncateMod"):
+        result = floor_divide(*inputs)
+    elif name == "CopySign":
+        result = signbit(inputs[1])
+    elif name not in _STEPS and not (name == "Cast" and result.type.kind in "iu"):
+        return None
+    return cast(reshaped(result, (result.size,)), float64)
 
 
 def with_operands(traced: Traced) -> tuple[Graph, Sequence[Tensor]]:

@@ -24,7 +24,7 @@ from autodiff.scipy._callbacks import (
     solved,
     values,
 )
-from autodiff.scipy.integrate._paths import SteppedPath, TracedPath
+from autodiff.scipy.integrate._paths import FixedPath, SteppedPath, TracedPath, untraced_path
 from autodiff.scipy.integrate._varying import VaryingLength
 from autodiff.structured.equations import as_root
 from tape import ops
@@ -37,7 +37,7 @@ from tape.recorder.tensor import Tensor
 
 __all__ = ["odeint", "solve_ivp"]
 
-Path = TracedPath | SteppedPath
+Path = FixedPath | SteppedPath | TracedPath
 ODEINT_TOLERANCE = 1.49012e-8
 FIXED = "and inside jit or vmap shapes are fixed"
 
@@ -104,7 +104,7 @@ class _Problem:
             levels = [ops.reshaped(ops.asarray(event(t, ops.copy(y))), ()) for t, y in pairs]
             return [ops.where(happened, ops.stack(levels), times)]
 
-        times = as_root(equations, [times])[0] if times.size and not unobserved() else times
+        times = as_root(equations, [times])[0] if times.size and not isinstance(path, FixedPath) else times
         return [times, path.at(times, states)]
 
 
@@ -169,19 +169,15 @@ def solve_ivp(
     more = {"dense_output": dense_output or not (path or unobserved()), "vectorized": vectorized and not path}
     with paused(*thread.log.listeners):
         found = problem.run(own, callbacks[1:], *map(values, given), **more)
-    if not (holds_tensors(*given, extra) or any(f.gave_tensors for f in callbacks) or (path and path.operands)):
-        return found if dense_output else Result(found, sol=None)
-    if unobserved():
-        return _finished(problem, _Untouched(), found, doubles(t_span), None, dense_output)  # type: ignore[arg-type]
-    path = path or SteppedPath(slope, span[0], start, found.sol)
+    if path is None and not unobserved():
+        levels = [event(values(span[0]), values(start)) for event in events or ()]
+        plain = (lambda t, y: problem.fun(t, y[:, None])) if vectorized else problem.fun
+        path = untraced_path(plain, slope, span[0], start, found.sol, span, times, levels)
+    if isinstance(path, FixedPath | None):
+        if not (holds_tensors(*given, extra) or any(f.gave_tensors for f in callbacks)):
+            return found if dense_output else Result(found, sol=None)
+        return _finished(problem, FixedPath(found.sol), found, doubles(t_span), None, dense_output)
     return _finished(problem, path, found, span, times, dense_output)
-
-
-class _Untouched:
-    """The path where nothing is being differentiated."""
-
-    def at(self, times: Tensor, known: Tensor) -> Tensor:
-        return known
 
 
 def _finished(problem: _Problem, path: Path, found: Any, span: Tensor, t_eval: Tensor | None, dense: bool) -> Result:
@@ -195,7 +191,7 @@ def _finished(problem: _Problem, path: Path, found: Any, span: Tensor, t_eval: T
             ends[1] = result.t_events[_stopper(found, values(span[0]))][-1]
     if t_eval is not None:
         times = t_eval[: times.size]
-    elif not unobserved():  # of the solver's own times, only the ends mean anything
+    elif not isinstance(path, FixedPath):  # of the solver's own times, only the ends mean anything
         times = ops.concat([ends[:1], times[1:-1], ends[1:]] if found.success else [ends[:1], times[1:]])
     result.t, result.y = times, path.at(times, doubles(np.transpose(found.y))).T
     if dense:
@@ -279,7 +275,8 @@ def odeint(
     def run(y0: Any, t: Any, fun: Function, jac: Function | None = None) -> Any:
         return scipy.integrate.odeint(fun, y0, t, Dfun=jac, tfirst=True, **options)
 
-    own, jac, path = Callback(ordered(func)), Dfun and Callback(ordered(Dfun)), None
+    own, jac = Callback(ordered(func)), Dfun and Callback(ordered(Dfun))
+    path: Any = None
     if not unobserved():
         start, times, slope = ops.reshape(doubles(y0), -1), doubles(t), _shaped(ordered(func))
         limits = {key: ODEINT_TOLERANCE if options.get(key) is None else options[key] for key in ("rtol", "atol")}
@@ -295,15 +292,13 @@ def odeint(
     function = own if path is None else _on_arrays(path, start)
     with paused(*thread.log.listeners):
         found = run(values(y0), values(t), function, jac)
-    if not (holds_tensors(y0, t, extra) or own.gave_tensors or (path and path.operands)):
-        return found
-    states, *info = found if options.get("full_output") else [found]
-    states = doubles(states)
-    if path is not None:
-        states = path.at(times, states)
-    elif not unobserved():
+    if path is None and not unobserved():
         with paused(*thread.log.listeners):
             span = values(times[0]), values(times[-1])
             dense = scipy.integrate.solve_ivp(own, span, values(start), "LSODA", dense_output=True, **limits).sol
-        states = SteppedPath(slope, times[0], start, dense).at(times, states)
+        path = untraced_path(ordered(func), slope, times[0], start, dense, times)
+    if isinstance(path, FixedPath | None) and not (holds_tensors(y0, t, extra) or own.gave_tensors):
+        return found
+    states, *info = found if options.get("full_output") else [found]
+    states = doubles(states) if path is None else path.at(times, doubles(states))
     return (states, *info) if info else states

@@ -1,24 +1,27 @@
 """Giving the states that SciPy has found the derivatives of the exact solution."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.polynomial import legendre
+from numpy.polynomial import chebyshev, legendre
 
 from autodiff.dispatch.refusals import followed
-from autodiff.scipy._callbacks import REAL, doubles, values
+from autodiff.scipy._callbacks import REAL, doubles, values, with_slopes
 from autodiff.structured.equations import as_root
+from backends.kernels.integrals import refuse_jumps
 from tape import ops
 from tape.errors import user_line
-from tape.ops.integrals import FLOW, RUNGE_KUTTA, Stepping, with_operands
-from tape.recorder.record import apply
+from tape.ir.schema import Signature
+from tape.ops.integrals import FLOW, RUNGE_KUTTA, Stepping, switch, with_operands
+from tape.recorder.record import apply, intercepting
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import replay, trace
 
 Slope = Callable[[Any, Tensor], Tensor]
 STAGES, FEWEST_STEPS = 5, 32
+DEGREE = 12  # the highest of any of SciPy's interpolants
 
 
 def _real(y: Tensor) -> Tensor:
@@ -53,6 +56,66 @@ class TracedPath:
             return known
         inputs = _real(ops.stop_gradient(known)), self.start, self.t0, times, *self.operands
         return self._own(apply(FLOW, *inputs, **self._attrs()))
+
+
+def refuse_moving_jumps(f: Callable[[float], Any], mesh: Sequence[float]) -> None:
+    """For a function that cannot be traced, what the op NoJumps does for one that can."""
+
+    def probe(t: float) -> list[np.ndarray]:
+        switches = [ops.zeros(0)]
+
+        def noting(signature: Signature, inputs: Sequence[Tensor], record: Callable[..., Any]) -> Any:
+            result = record(signature, inputs)
+            if (
+                signature.items is None
+                and (found := switch(signature, inputs, result)) is not None
+                and followed(*inputs)
+            ):
+                switches.append(found)
+            return result
+
+        with intercepting(noting):
+            value = f(t)
+        return [np.ravel(values(value)), ops.concat(switches).numpy()]
+
+    refuse_jumps(probe, mesh)
+
+
+class FixedPath:
+    """A solution that depends on nothing that was being differentiated. `dense` is SciPy's interpolant, if any."""
+
+    def __init__(self, dense: Any) -> None:
+        self.dense = dense
+
+    def at(self, times: Tensor, known: Tensor) -> Tensor:
+        if not followed(times):
+            return known
+        # Within a step the interpolant is a polynomial, so it is the one through enough of its values.
+        steps = _step_of(self.dense.ts, times.numpy())
+        start, length = self.dense.ts[steps], np.diff(self.dense.ts)[steps]
+        nodes = (1 + chebyshev.chebpts1(DEGREE + 1)) / 2
+        samples = self.dense((start + length * nodes[:, None]).ravel()).T.reshape(DEGREE + 1, *known.shape)
+        terms = np.tensordot(np.linalg.inv(chebyshev.chebvander(2 * nodes - 1, DEGREE)), samples, 1)
+        x, last, before = (2 * (times - start) / length - 1)[:, None], 0, 0
+        for term in terms[:0:-1]:  # Clenshaw's recurrence
+            last, before = term + 2 * x * last - before, last
+        return with_slopes(known, x * last - before)
+
+
+def _step_of(mesh: np.ndarray, times: np.ndarray) -> np.ndarray:
+    sign = 1 if mesh[-1] >= mesh[0] else -1
+    return np.clip(np.searchsorted(sign * mesh, sign * times) - 1, 0, len(mesh) - 2)
+
+
+def untraced_path(fun: Slope, slope: Slope, t0: Tensor, y0: Tensor, dense: Any, *others: Any) -> Any:
+    """The path for a right-hand side that needs values. `fun` is the user's, and `slope` its form for Tensors."""
+    if not (followed(t0, y0, *others) or any(followed(fun(t, dense(t))) for t in dense.ts.tolist())):
+        refuse_moving_jumps(lambda t: fun(t, dense(t)), dense.ts)
+        return FixedPath(dense)
+    path = SteppedPath(slope, t0, y0, dense)
+    zero = path.states[-1] - ops.stop_gradient(path.states[-1])  # a tape follows it if it follows the solution
+    refuse_moving_jumps(lambda t: slope(t, dense(t) + zero), dense.ts)
+    return path
 
 
 @functools.cache
@@ -95,7 +158,5 @@ class SteppedPath:
     def at(self, times: Tensor, known: Tensor) -> Tensor:
         if not known.size:
             return known
-        sign = 1 if self.mesh[-1] >= self.mesh[0] else -1
-        before = np.clip(np.searchsorted(sign * self.mesh, sign * times.numpy()) - 1, 0, len(self.states) - 1)
-        states = ops.stack([self._step(index, t) for index, t in zip(before.tolist(), times, strict=True)])
-        return ops.stop_gradient(known) + (states - ops.stop_gradient(states))
+        pairs = zip(_step_of(self.mesh, times.numpy()).tolist(), times, strict=True)
+        return with_slopes(known, ops.stack([self._step(index, t) for index, t in pairs]))

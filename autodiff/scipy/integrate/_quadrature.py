@@ -19,8 +19,11 @@ from autodiff.scipy._callbacks import (
     setting,
     solved,
     values,
+    with_slopes,
 )
+from autodiff.scipy.integrate._paths import refuse_moving_jumps
 from autodiff.structured.equations import packed
+from backends.kernels.integrals import sampled_points
 from tape import ops
 from tape.errors import user_line
 from tape.ops.integrals import INTEGRAL, Subdivision, with_operands
@@ -45,21 +48,24 @@ def _integral(name: str, run: Function, f: Function, limits: Any, subdivision: S
         likes.append(ops.reshaped(y, ()) if scalar else y)
         return [packed(likes[-1:])[0]]
 
-    if not unobserved():
+    if watched := not unobserved():
         a, b = (ops.reshaped(doubles(x), ()) for x in limits)
         with suppress(*() if thread.log.tracing else (Exception,)):  # a real fault comes again when SciPy calls it
             graph, operands = with_operands(trace(integrand, [REAL], f"{name}, inside jit or vmap,", intercepted=True))
     if graph is None:
         with paused(*thread.log.listeners):
             value, *rest = run(callback, *values(limits))
+            points = sampled_points(callback, *values([a, b]), subdivision) if watched else []
+        if points:
+            refuse_moving_jumps(f, points)
         if not (callback.gave_tensors or holds_tensors(*limits)):
             return value, *rest
-        if unobserved():
+        if not (followed(*limits) or any(followed(f(x)) for x in points)):
             return doubles(value), *rest
         if subdivision.weight is not None:
             raise refusal(name, "with `weight`, the function must not branch on its argument or convert it.")
         resampled = ops.reshape(_resampled(f, a, b, subdivision), np.shape(value))
-        return doubles(value) + (resampled - ops.stop_gradient(resampled)), *rest
+        return with_slopes(doubles(value), resampled), *rest
 
     type_ = likes[0].type
     unpack = packed([ops.zeros(type_.shape, type_.dtype)])[1]

@@ -14,6 +14,7 @@ from autodiff.linalg import vector_norm
 from autodiff.scipy._callbacks import Function, floats, setting, values
 from autodiff.scipy._windows import extended, slid
 from tape import ops
+from tape.errors import TraceError
 from tape.recorder.tensor import Tensor
 
 __all__ = [
@@ -109,6 +110,13 @@ def _gaussian(sigma: Any, order: int, radius: int) -> Tensor:
     return bell / ops.sum(bell) * hermite / (-sigma) ** order
 
 
+def _known(sigma: Any) -> Any:
+    try:
+        return values(sigma)
+    except TraceError:
+        raise TraceError("inside jit or vmap, a Gaussian filter whose sigma is traced needs `radius`") from None
+
+
 @on_images(scipy.ndimage.gaussian_filter)
 def gaussian_filter(
     input: Any,
@@ -123,7 +131,7 @@ def gaussian_filter(
     """Gaussian smoothing, or its derivatives. Inside `jit`, a traced `sigma` needs `radius`."""
     x = ops.copy(input)
     for axis, width, degree, edge, reach in per_axis(_axes(x, axes), sigma, order, mode, radius):
-        if (isinstance(width, Tensor) and reach is not None) or width > 1e-15:
+        if (isinstance(width, Tensor) and reach is not None) or _known(width) > 1e-15:
             reach = int(truncate * values(width) + 0.5) if reach is None else reach
             x = _filtered(x, _gaussian(width, degree, reach), axis, edge, cval, 0, flipped=True)
     return x

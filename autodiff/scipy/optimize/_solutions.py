@@ -8,7 +8,7 @@ import numpy as np
 
 from autodiff.dispatch.refusals import followed, holds_tensors
 from autodiff.linalg import pinv
-from autodiff.scipy._callbacks import Function, Result, at_stake, doubles, solved
+from autodiff.scipy._callbacks import Function, Result, at_stake, doubles, solved, with_slopes
 from autodiff.structured.equations import as_root, newton_step
 from gradients.concrete_trace import staged, trace_concrete
 from gradients.jacobians import jacobian
@@ -116,6 +116,7 @@ def implicit_solution(
     x: Sequence[Tensor],
     solver: LinearSolver | None = None,
     data: Callable[..., Sequence[Tensor]] = lambda *x: (),
+    objective: Function | None = None,
 ) -> list[Tensor]:
     """`x`, with the derivatives of the root of the equations that is near it. If none is, asking for those raises.
 
@@ -130,11 +131,13 @@ def implicit_solution(
 
     def checked(*x: Tensor) -> list[Tensor]:  # only derivatives run this
         one = apply(CONVERGED, ops.ones(()), distance <= FAR, distance, message=message, line=user_line())
-        return [one * left for left in equations(*x)]
+        # At a kink the objective's gradient may not depend on the parameters at all, and the check must still be met.
+        zero = 0 if objective is None else (one - 1) * ops.sum(objective(ops.copy(x[0])))
+        return [one * left + zero for left in equations(*x)]
 
     closer = [ops.where(distance <= FAR, part - step, part) for part, step in zip(x, steps, strict=True)]
     roots = as_root(checked, closer, None, solver, data(*closer))
-    return [part + (root - ops.stop_gradient(root)) for part, root in zip(x, roots, strict=True)]
+    return list(map(with_slopes, x, roots))
 
 
 def _divided(vector: Any, x: Any, slopes: Any, transposed: bool) -> list[np.ndarray]:
@@ -175,12 +178,14 @@ def minimum(
         normals = ops.stop_gradient(jacobian_of(lambda x: ops.concat(levels(x)))(x))
         near = equal | (ops.concat(levels(x)) <= abs(normals) @ reach)
         free = ops.where(near[:, None] & ~(near_low | near_high), normals, 0)
-        pulls = pinv(free.T) @ ops.stop_gradient(slope(x))
-        active = equal | (near & (pulls > 0))
+        inverse = pinv(free)
+        onto = ops.stop_gradient(x - inverse @ ops.where(near, ops.concat(levels(x)), 0))
+        pulls, pushes = (ops.stop_gradient(slope(point)) @ inverse for point in (x, onto))
+        active = equal | (near & (pulls > 0) & (pushes > 0))  # a minimum just inside pushes back from the boundary
         more = [ops.where(active, pulls, 0)]
     here = slope(x, *more)
     at_low, at_high = near_low & (here > 0), near_high & (here < 0)
-    if thread.log.tracing or ops.any(at_low | at_high):  # a minimum just inside pushes back from the bound
+    if thread.log.tracing or ops.any(at_low | at_high):  # likewise
         there = slope(ops.stop_gradient(ops.where(at_low, low, ops.where(at_high, high, x))), *more)
         at_low, at_high = at_low & (there > 0), at_high & (there < 0)
     at_low = at_low | (low == high)
@@ -189,4 +194,4 @@ def minimum(
         stationary = ops.where(at_low, x - low, ops.where(at_high, x - high, slope(x, *multipliers)))
         return [stationary, *[ops.where(active, ops.concat(levels(x)), each) for each in multipliers]]
 
-    return implicit_solution(name, conditions, [x, *more])[0]
+    return implicit_solution(name, conditions, [x, *more], objective=f)[0]

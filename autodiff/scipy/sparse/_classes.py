@@ -90,6 +90,7 @@ def _built(theirs: Any, source: Any, shape: Any = None, dtype: Any = None, copy:
 
 
 def _extended(theirs: type) -> type:
+    @functools.wraps(theirs.__init__)  # type: ignore[misc]
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         return _built(theirs, *args, **kwargs) if varies(*args[:1]) else theirs.__new__(cls)  # type: ignore[call-overload]
 

@@ -150,3 +150,41 @@ def test_the_weights_parameter_is_refused_by_name():
 
 def test_a_right_side_that_is_nan_fails_and_does_not_hang():
     assert integrate.solve_ivp(lambda t, y: y * ad.asarray(np.nan), (1, 2), [1.0]).status == -1
+
+
+def final(slope, span=(0, 2), start=1.0):
+    return integrate.solve_ivp(slope, span, [start], "DOP853", rtol=1e-8).y[0, -1]
+
+
+JUMPS = {
+    "in time": lambda a: final(lambda t, y: np.where(t < a, 1.0, 0.0) - y),
+    "in time, by a branch": lambda a: final(lambda t, y: [1.0 if t < a else 0.0]),
+    "in the state": lambda a: final(lambda t, y: a * np.floor(y)),
+    "in the state, by a branch": lambda a: final(lambda t, y: a if y[0] < 2 else 3 * a),
+    "integrand": lambda a: integrate.quad(lambda x: x * (x > a), 0, 1)[0],
+    "integrand, by a branch": lambda a: integrate.quad(lambda x: x if x > a else 0, 0, 1)[0],
+    "second derivative at a kink": ad.grad(lambda a: integrate.quad(lambda x: abs(x - a), 0, 1)[0]),
+}
+
+
+@pytest.mark.parametrize("name", JUMPS)
+def test_a_jump_that_moves_is_refused(name):
+    with pytest.raises(ad.GradientError, match="jumps at"):
+        ad.grad(JUMPS[name])(0.7).item()
+
+
+def test_kinks_fixed_jumps_and_split_intervals_are_differentiated():
+    kinked = lambda a: integrate.quad(lambda x: np.where(x < a, x, a), 0, 1)[0]
+    fixed = lambda a: final(lambda t, y: np.where(t < 1, a, 0.0))
+    split = lambda a: final(lambda t, y: -y, (a, 2), final(lambda t, y: 1 - y, (0, a)))
+    assert_allclose([ad.grad(f)(0.7).item() for f in (kinked, fixed, split)], [0.3, 1, np.exp(-1.3)], rtol=1e-4)
+
+
+def test_a_constant_problem_under_a_tape_may_use_math():
+    f = lambda a: a * final(lambda t, y: ad.asarray([math.cos(y[0])])) + a * integrate.quad(math.exp, 0, 1)[0]
+    assert_allclose(ad.grad(f)(2.0).item(), f(1.0).item())
+
+
+def test_a_solution_found_earlier_is_differentiable_in_time():
+    sol = integrate.solve_ivp(lambda t, y: -y, (0, 2), ad.ones(1), "DOP853", dense_output=True, **TIGHT).sol
+    assert_allclose(ad.hessian(lambda t: sol(t)[0])(0.7).item(), np.exp(-0.7), rtol=1e-6)

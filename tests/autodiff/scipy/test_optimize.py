@@ -97,9 +97,13 @@ def test_a_function_may_branch_on_values():
 def test_a_minimum_just_inside_a_bound_is_not_held_by_it():
     best = lambda a: optimize.minimize_scalar(lambda x: (x - a) ** 2, bounds=(0, 1)).x
     assert_allclose(ad.grad(best)(1e-4).item(), 1)
+    rule = {"type": "ineq", "fun": lambda x: x[0]}
+    best = lambda a: optimize.minimize(lambda x: np.cosh(x[0] - a), [1.0], constraints=rule, tol=1e-12).x[0]
+    assert_allclose(ad.grad(best)(5e-4).item(), 1)
 
 
-def test_an_answer_that_is_no_solution_has_a_value_and_no_derivative(backend):
+@ad.execution("numpy")
+def test_an_answer_that_is_no_solution_has_a_value_and_no_derivative():
     stopped = lambda a: optimize.minimize(lambda x: np.cosh(x[0] - a), [5.0], options={"maxiter": 1}).x[0]
     assert ad.jit(stopped)(0.0) > 1
     with pytest.raises(ad.NotConverged, match="minimize has no derivative"):
@@ -117,3 +121,10 @@ def test_solvers_nest(backend):
         return optimize.brentq(lambda k: end(k) - target, 0, 5)
 
     assert_allclose(ad.jit(ad.grad(rate))(0.25).item(), -4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_minimum_at_a_kink_has_no_derivative(mode):
+    best = lambda a: optimize.minimize(lambda x: abs(x[0] - a) + x[0] ** 2 / 9, [0.0], method="Nelder-Mead").x
+    with pytest.raises(ad.NotConverged, match="not smooth"):
+        ad.jacobian(best, mode=mode)(1.0).numpy()

@@ -54,6 +54,8 @@ def _bordered(vector: Any, x: Any, entries: Any, transposed: bool) -> list[np.nd
 @stands_for(theirs.eigsh)
 def eigsh(A: Any, k: int = 6, M: Any = None, return_eigenvectors: bool = True, **options: Any) -> Any:
     """Some eigenvalues of a Hermitian matrix, and their vectors."""
+    if options.get("v0") is None and options.get("rng") is None:  # SciPy's random start would make each call differ
+        options["v0"] = np.random.default_rng(0).uniform(-1, 1, A.shape[0])
     if not at_stake(A, M):
         found = theirs.eigsh(_plain(A), k, _plain(M), return_eigenvectors=return_eigenvectors, **values(options))
         return tuple(map(ops.asarray, found)) if return_eigenvectors else ops.asarray(found)

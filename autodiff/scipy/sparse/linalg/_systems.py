@@ -27,7 +27,7 @@ __all__ = [
     "spsolve_triangular",
 ]  # fmt: skip
 
-KEPT_MATRICES, KEPT_ENTRIES = 8, 1 << 24  # how many factorizations are remembered, besides the last, and how large
+KEPT_MATRICES, KEPT_ENTRIES = 8, 1 << 23  # how many factorizations are remembered, besides the last, and how large
 _recent: list[tuple[tuple[Any, ...], Any]] = []
 
 
@@ -179,7 +179,7 @@ def _iterative(method: Function) -> Function:
         entries = [] if is_operator else [data, *map(ops.asarray, matrix.entries[1:])]
         product = lambda v: ops.asarray(matrix @ v) - shift * v  # noqa: E731
         functions = {"A": (product, b.type)} if is_operator else {}
-        if holds_tensors(M) or isinstance(M, LinearOperator):
+        if holds_tensors(M) or (isinstance(M, _FromFunctions) and holds_tensors(M.functions[0](np.ones(b.size)))):
             functions["M"] = lambda v: M @ v, b.type
 
         def solve(b: Any, x0: Any, *entries: Any, **functions: Function) -> dict[str, Any]:
@@ -233,7 +233,11 @@ class _FromFunctions(LinearOperator):
     def matvec(self, x: Any) -> Any:
         result = self._matvec(x)
         shape = (self.shape[0], *np.shape(x)[1:])
-        return ops.reshape(result, shape) if at_stake(result) else np.reshape(values(result), shape)
+        return (
+            ops.reshape(result, shape)
+            if holds_tensors(result) and at_stake(result)
+            else np.reshape(values(result), shape)
+        )
 
     def dot(self, x: Any) -> Any:
         if isinstance(x, Tensor | np.ndarray) and x.ndim == 1:
