@@ -8,6 +8,7 @@ from gradients.flags import spread
 from gradients.forward.jvp import push_forward
 from gradients.forward.transpose import Tangent
 from gradients.jacobians import blocks
+from gradients.masks import Masked
 from gradients.registry import Op, register_gradient, register_jvp
 from gradients.reverse.tape import pull_back
 from tape import ops
@@ -223,7 +224,8 @@ def adjoint_flow(op: Op, grad: Tensor) -> Gradients:
 @register_jvp(FLOW)
 def flow_tangent(signature: Signature, inputs: Sequence[Tensor], given: Sequence[Tangent]) -> list[Tangent]:
     """Transposing the rule would integrate a tangent for every source, where one is enough."""
-    attrs, (_, y0, t0, _, *operands), (_, dy0, dt0, dtimes, *moves) = signature.attrs, inputs, given
+    attrs, (_, y0, t0, _, *operands) = signature.attrs, inputs
+    _, dy0, dt0, dtimes, *moves = [tangent and tangent.value for tangent in given]
     total = None
     if dt0 is not None:
         dy0 = (0 if dy0 is None else dy0) - dt0 * replay(attrs["field"])(t0, y0, *operands)[0]
@@ -232,4 +234,4 @@ def flow_tangent(signature: Signature, inputs: Sequence[Tensor], given: Sequence
     if dtimes is not None:
         later = dtimes[:, None] * _slopes(attrs, inputs)
         total = later if total is None else total + later
-    return [total]
+    return [None if total is None else Masked(total)]

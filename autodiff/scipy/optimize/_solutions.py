@@ -50,7 +50,7 @@ def jacobian_of(f: Function) -> Callable[[Any], Tensor]:
     def flat(x: Tensor) -> list[Tensor]:
         return [ops.reshape(doubles(f(ops.copy(x))), -1)]
 
-    return lambda x: staged(jacobian, *trace_concrete(flat, [doubles(x)])[1:], 1, "auto", None)[0]
+    return lambda x: staged(jacobian, *trace_concrete(flat, [doubles(x)])[1:], 1, None, "auto")[0]
 
 
 def watched(f: Function) -> Function:
