@@ -15,7 +15,8 @@ NUMPY_CALL, SCALAR_CALL = 0.75, 0.25  # an op on arrays, and arithmetic on NumPy
 NUMPY_BYTE = 4e-5  # moving a byte through NumPy, beyond what a fused loop takes
 MAX_PASSES, CACHED_BYTES = 4, 1 << 13  # later passes, and an op's first bytes, are in the cache
 ACCELERATOR_BYTE = 4e-3  # the same where XLA has an accelerator, from which NumPy must also fetch the data
-XLA_CALL, XLA_INPUT, XLA_OUTPUT, XLA_CALLBACK = 15.0, 0.3, 1.0, 100.0
+XLA_CALL, XLA_ARRAY, XLA_CALLBACK = 15.0, 0.3, 100.0
+XLA_OUTPUT = 1.5  # more for each result past the first few
 XLA_BYTE = 4e-5  # of an input or output, which goes to another core and is not written in place
 XLA_HAND_OFF, INLINE_ELEMENTS = 30.0, 1000  # XLA passes all but the smallest programs to another thread
 XLA_PRODUCT, PRODUCT_BYTES = 4.0, 1 << 12  # and each matrix product above this size too
@@ -60,8 +61,8 @@ def _op_saving(signature: Signature) -> float:
         return kernel.passes * (NUMPY_CALL + ACCELERATOR_BYTE * sum(sizes))
     if XLA in schema.kernels and (lag := schema.kernels[XLA].lag):
         return kernel.passes * NUMPY_CALL - lag * signature.inputs[0].size
-    if schema.kind == "elementwise" and not any(type_.ndim for type_ in signature.outputs):
-        return kernel.passes * SCALAR_CALL
+    if schema.operator and kernel.passes == 1 and not signature.type.ndim and signature.type.inexact:
+        return SCALAR_CALL
     hand_off = XLA_PRODUCT if schema is MATMUL and sum(sizes) > PRODUCT_BYTES else 0
     traffic = 0 if kernel.library else min(kernel.passes, MAX_PASSES) * max(sum(sizes) - CACHED_BYTES, 0)
     traffic += kernel.scratch(signature) if kernel.scratch else 0
@@ -71,9 +72,9 @@ def _op_saving(signature: Signature) -> float:
 def saving(graph: Graph) -> float:
     """How much longer one run of a graph takes on NumPy than on XLA."""
     arrays = [node[0] for node in graph.nodes[: graph.arity] if node[0].schema is INPUT]
-    call = XLA_CALL + XLA_INPUT * len(arrays) + XLA_OUTPUT * len(graph.outputs)
-    call += 0 if runs_inline(graph) else XLA_HAND_OFF
     arrays += [graph.nodes[position][0] for position in graph.outputs]
+    call = XLA_CALL + XLA_ARRAY * len(arrays) + XLA_OUTPUT * max(len(graph.outputs) - FEW_ARRAYS, 0)
+    call += 0 if runs_inline(graph) else XLA_HAND_OFF
     call += XLA_BYTE * sum(op.nbytes for op in arrays if op.type.device == HOST)
     products = [node[0] for node in graph.body if node[0].schema is MATMUL and node[0].type.device == HOST]
     call += XLA_WAKING * min(WAKINGS, sum(op.nbytes + op.inputs[0].nbytes > WAKING_BYTES for op in products))

@@ -20,8 +20,8 @@ from tape.ir.types import HOST, Type, bool_, int64, type_of
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import SCAN
 from tape.ops.indexing import GATHER, INDEX, SLICE
-from tape.ops.shapes import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
-from tape.recorder.tracing import CONSTANT, constant_attrs
+from tape.ops.shapes import CONCAT, RESHAPE, TRANSPOSE
+from tape.recorder.tracing import CONSTANT
 
 LARGE_BYTES, LONG_NODES = 1 << 18, 2000  # steps on large arrays gain more from fusing, unless there are very many
 SPARE_BYTES = 1 << 18  # a loop may stack this much in vain, and four times as much may be copied for it
@@ -157,9 +157,6 @@ class _Roller(Rewriter):
             table, index = self.rows[position]
             self.moved[position] = _row(self, table, self.integers(index))
         return self.moved[position]
-
-    def zeros(self, type_: Type) -> int:
-        return self.shaped(BROADCAST, self.op(CONSTANT, **constant_attrs(0, type_.with_shape(()))), type_.shape)
 
     def read(self, positions: Sequence[int], rewriter: Rewriter, pick: Callable[[int, list[int]], int]) -> int:
         """Read these nodes from tables, into `rewriter`. `pick(table, rows)` is how that selects rows of a table."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from tape.ir.graph import Builder, Graph
 from tape.ir.schema import Schema, signature
-from tape.ir.types import Shape, int64, type_of
-from tape.recorder.tracing import CONSTANT
+from tape.ir.types import Shape, Type, int64, type_of
+from tape.ops.shapes import BROADCAST
+from tape.recorder.tracing import CONSTANT, constant_attrs
 
 
 class Rewriter(Builder):
@@ -33,6 +34,9 @@ class Rewriter(Builder):
         """A constant from an integer, or a list of them."""
         array = np.array(values, int64)
         return self.op(CONSTANT, type=type_of(array.shape, int64), data=array.tobytes())
+
+    def zeros(self, type_: Type) -> int:
+        return self.shaped(BROADCAST, self.op(CONSTANT, **constant_attrs(0, type_.with_shape(()))), type_.shape)
 
     def items(self, position: int) -> list[int]:
         """A node for each result of an op that has several."""

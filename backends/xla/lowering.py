@@ -1,6 +1,7 @@
 """Lowering a graph to JAX operations, with the barriers that keep XLA's compile time linear."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,7 @@ from tape.ops.indexing import SLICE, SLICE_UPDATE
 # a pendulum's gradient ran in 0.5 ms at 85 steps and 5 s at 100. Barriers bound what one fusion can distance.
 BARRIER_INTERVAL = 64
 SAFE_NODES, SAFE_BYTES = 200, 1 << 15  # a graph this short needs none, if copying its ops is cheap
+STENCIL_BYTES = 1 << 15
 COPY_BYTES = 1 << 14  # copying this much takes about as long as a barrier costs
 
 
@@ -54,6 +56,7 @@ def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     recent: list[int] = []  # what was made since the last barrier
     distance, interval = 0, math.inf if _is_short(graph) else BARRIER_INTERVAL
     constant: set[int] = set()  # XLA should see through these
+    stencilled = _stencilled(graph) if lowering.platform == "cpu" else ()
     updated = {node[1] for node in graph.body if _writes_little(node[0])}
     for position in range(graph.arity, len(nodes)):
         signature, *operands = nodes[position]
@@ -61,6 +64,8 @@ def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
         if signature.schema.reads_part and operands[0] in updated:
             # Fused into a later op, the read would keep the old array alive, and each write would copy all of it.
             results[operands[0]], results[position] = barrier((results[operands[0]], results[position]))
+        if position in stencilled:
+            results[position] = barrier(results[position])
         if not operands or (signature.schema.kind == "movement" and constant.issuperset(operands)):
             constant.add(position)
         elif signature.items is None:
@@ -73,6 +78,15 @@ def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
                 results[p] = separated
             recent, distance = [], 0
     return [results[position] for position in graph.outputs]
+
+
+def _stencilled(graph: Graph) -> set[int]:
+    """The large arrays that are read through overlapping slices. Fused, each slice would compute its own copy."""
+    read: Counter[int] = Counter()
+    for op, *operands in graph.body:
+        if op.schema is SLICE and op.nbytes >= STENCIL_BYTES:
+            read[operands[0]] += op.nbytes
+    return {p for p, size in read.items() if size > graph.nodes[p][0].nbytes}
 
 
 def _writes_little(op: Signature) -> bool:

@@ -1,0 +1,56 @@
+"""The passes that only large arrays get, applied to random programs on small ones."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import autodiff as ad
+from backends import program as planning
+from backends.numpy.plan import QUIET, Plan
+from backends.passes import stencils
+from tests.programs import AUTODIFF, arguments, assert_same, loss, programs
+
+
+def compared(rewrite, function, inputs):
+    """Run a function, and check that each of its programs gives the same once rewritten. Returns the new graphs."""
+    graphs, original = [], planning.Program._run_on_numpy
+
+    def both(self, data, undo):
+        self._optimise()
+        graphs.append(rewrite(self.graph))
+        results = QUIET.copy().run(Plan(graphs[-1]), list(self.pick(data)))
+        assert_same(results, original(self, data, undo))
+        return results
+
+    with ad.execution("numpy"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("backends.costs.OPTIMISE_RUNS", 0)
+        patch.setattr(planning.Program, "_run_on_numpy", both)
+        function(inputs)
+    assert graphs
+    return graphs
+
+
+@settings(max_examples=40)
+@given(programs(max_steps=20, reads=False), st.integers(0, 1000))
+def test_shifted_reads_give_what_shifted_writes_do(program, seed):
+    def function(inputs):
+        return loss(program, AUTODIFF)(inputs)[0] * ad.sum(ad.sin(inputs[1][1:, :2] - inputs[1][:2, 1:]))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stencils, "MIN_BYTES", 0)
+        patch.setattr(stencils, "MAX_GROWTH", 10)
+        graphs = compared(stencils.with_shifted_reads, ad.grad(function), arguments(seed))
+    assert any(op.schema is stencils.PAD for graph in graphs for op in graph.signatures())
+
+
+def test_the_gradient_of_a_large_stencil_on_xla():
+    def energy(xp, u):
+        for _ in range(2):
+            u = u[1:-1, 1:-2] + 0.1 * xp.tanh(u[2:, 3:] - u[:-2, :-3])
+        return xp.sum(u * u)
+
+    u, direction = np.random.default_rng(0).normal(size=(2, 90, 100))
+    with ad.execution("xla"):
+        gradient = ad.grad(lambda u: energy(ad, u))(u)
+    np.testing.assert_allclose(np.vdot(gradient.numpy(), direction), energy(np, u + 1e-20j * direction).imag * 1e20)
