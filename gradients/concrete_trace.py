@@ -12,6 +12,7 @@ from weakref import ref
 
 from gradients.derivative import has_pure_rules
 from gradients.reverse.active_span import active_span
+from gradients.two_forms import TwoForms
 from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir import schema
 from tape.ir.graph import Graph, Node, extract, needed
@@ -21,7 +22,7 @@ from tape.ops.powers import GraphListener
 from tape.recorder.listeners import Span
 from tape.recorder.listening import Listening
 from tape.recorder.log import thread
-from tape.recorder.replay import call, distinct, fresh
+from tape.recorder.replay import call, distinct, fresh, unobserved
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of
 from tape.recorder.value import Value
@@ -148,14 +149,27 @@ def _joined_spans(
 
 
 def staged(
-    transform: Callable[..., Sequence[Tensor]], graph: Graph, arguments: Sequence[Tensor], *options: Hashable
+    transform: Callable[..., Sequence[Tensor]],
+    graph: Graph,
+    arguments: Sequence[Tensor],
+    *options: Hashable,
+    two_forms: bool = False,
 ) -> Sequence[Tensor]:
-    """`transform(graph, arguments, *options)`. If only built-in rules can run in it, it is traced once and cached."""
-    key = (transform, graph, tuple([x._value.type for x in arguments]), options, schema.registry_version)
+    """`transform(graph, arguments, *options)`. If only built-in rules can run in it, it is traced once and cached.
+
+    With `two_forms`, the transform takes `careful=False` to leave out masks that a finite result does not need.
+    """
+    types, is_lazy = tuple([x._value.type for x in arguments]), two_forms and unobserved()
+    key = (transform, graph, types, options, is_lazy, schema.registry_version)
     found = _staged.get(key)
     if found is None:
-        found = has_pure_rules(graph) and graph_of(lambda *inputs: transform(graph, inputs, *options), key[2])
-        _staged.put(key, found, graph_weight(len((found or graph).nodes)))
+
+        def traced(**form: bool) -> Graph:
+            return graph_of(lambda *inputs: transform(graph, inputs, *options, **form), types)
+
+        first = has_pure_rules(graph) and (traced(careful=False) if is_lazy else traced())
+        found = TwoForms(first, traced) if is_lazy and first else first
+        _staged.put(key, found, graph_weight(len((first or graph).nodes) * (1 + 2 * is_lazy)))
     if found is False or thread.log.interceptors:
         return distinct(transform(graph, arguments, *options), arguments)
     return call(found, arguments)

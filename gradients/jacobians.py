@@ -32,10 +32,10 @@ def best_mode(inputs: Sequence[Type], outputs: Sequence[Type], mode: str) -> str
     return mode
 
 
-def over_basis(linear: Function, types: Sequence[Type], chunk_size: int | None) -> list[list[Tensor]]:
+def over_basis(linear: Function, types: Sequence[Type], chunk_size: int | None, careful: bool) -> list[list[Tensor]]:
     """A linear function at each unit vector. For each argument and result, the stack over that argument's elements.
 
-    A unit vector selects one element, and so is its own mask: an infinite slope then spoils no other entry.
+    A unit vector selects one element, so if `careful` it is its own mask: an infinite slope spoils no other entry.
     """
     ends = list(accumulate(type_.size for type_ in types))
     total = ends[-1] if ends else 0
@@ -43,7 +43,7 @@ def over_basis(linear: Function, types: Sequence[Type], chunk_size: int | None) 
     def at(index: Tensor) -> Sequence[Tensor]:
         units = [(ops.iota(t.size) + (end - t.size) == index, t) for t, end in zip(types, ends, strict=True)]
         vectors = [as_mask(ops.reshaped(unit, t.shape), t) for unit, t in units]
-        return linear(*map(Masked, vectors, vectors))
+        return linear(*[Masked(x, x if careful else None) for x in vectors])
 
     if total == 1:
         stacks = [ops.expand_dims(x, 0) for x in linear(*[ops.filled(1, type_) for type_ in types])]
@@ -58,20 +58,26 @@ def over_basis(linear: Function, types: Sequence[Type], chunk_size: int | None) 
     ]
 
 
-def reverse_blocks(pullback: Function, outputs: Sequence[Type], chunk_size: int | None) -> list[Tensor]:
+def reverse_blocks(
+    pullback: Function, outputs: Sequence[Type], chunk_size: int | None, careful: bool = True
+) -> list[Tensor]:
     """The block for each output and each source, in that order, from a function of the outputs' cotangents."""
-    rows = over_basis(pullback, outputs, chunk_size)
+    rows = over_basis(pullback, outputs, chunk_size, careful)
     return [ops.reshaped(x, type_.shape + x.shape[1:]) for type_, row in zip(outputs, rows, strict=True) for x in row]
 
 
-def blocks(function: Function, primals: Sequence[Tensor], mode: str, chunk_size: int | None) -> list[Tensor]:
+def blocks(
+    function: Function, primals: Sequence[Tensor], mode: str, chunk_size: int | None, careful: bool
+) -> list[Tensor]:
     """The Jacobian of each result with respect to each primal, in that order."""
     if mode == "reverse":
         results, tape, sources = record_on_tape(function, primals)
         types = [x.type for x in results]
-        return reverse_blocks(lambda *units: tape.gradient(results, sources, units, release=False), types, chunk_size)
+        return reverse_blocks(
+            lambda *units: tape.gradient(results, sources, units, release=False), types, chunk_size, careful
+        )
     columns = over_basis(
-        lambda *units: push_forward(function, primals, units)[1], [x.type for x in primals], chunk_size
+        lambda *units: push_forward(function, primals, units)[1], [x.type for x in primals], chunk_size, careful
     )
     return [
         ops.reshaped(ops.moveaxis(x, 0, -1), x.shape[1:] + primal.shape)
@@ -80,19 +86,23 @@ def blocks(function: Function, primals: Sequence[Tensor], mode: str, chunk_size:
     ]
 
 
-def jacobian(graph: Graph, arguments: Sequence[Tensor], count: int, chunk_size: int | None, mode: str) -> list[Tensor]:
+def jacobian(
+    graph: Graph, arguments: Sequence[Tensor], count: int, chunk_size: int | None, mode: str, careful: bool = True
+) -> list[Tensor]:
     mode = best_mode(graph.input_types[:count], graph.output_types, mode)
-    return blocks(of_first(graph, arguments, count), arguments[:count], mode, chunk_size)
+    return blocks(of_first(graph, arguments, count), arguments[:count], mode, chunk_size, careful)
 
 
 def _first_derivatives(graph: Graph, arguments: Sequence[Tensor], count: int) -> Function:
     mode = best_mode(graph.input_types[:count], graph.output_types, "reverse")
-    return lambda *primals: blocks(of_first(graph, arguments, count), primals, mode, None)
+    return lambda *primals: blocks(of_first(graph, arguments, count), primals, mode, None, True)
 
 
-def hessian(graph: Graph, arguments: Sequence[Tensor], count: int, chunk_size: int | None, mode: str) -> list[Tensor]:
+def hessian(
+    graph: Graph, arguments: Sequence[Tensor], count: int, chunk_size: int | None, mode: str, careful: bool = True
+) -> list[Tensor]:
     """`mode` is that of the second derivative. The first is taken in reverse."""
-    return blocks(_first_derivatives(graph, arguments, count), arguments[:count], mode, chunk_size)
+    return blocks(_first_derivatives(graph, arguments, count), arguments[:count], mode, chunk_size, careful)
 
 
 def hessian_product(graph: Graph, arguments: Sequence[Tensor], count: int, mode: str) -> list[Tensor]:
@@ -108,4 +118,4 @@ def hessian_product(graph: Graph, arguments: Sequence[Tensor], count: int, mode:
         terms = [ops.sum(ops.real(x * ops.conj(v)), tuple(range(x.ndim - v.ndim, x.ndim))) for x, v in pairs]
         return [reduce(ops.add, terms[start : start + count]) for start in range(0, len(terms), count)]
 
-    return blocks(slopes, inputs[:count], mode, None)
+    return blocks(slopes, inputs[:count], mode, None, True)

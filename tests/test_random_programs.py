@@ -92,3 +92,24 @@ class Alternating(Autodiff):
 def test_the_backends_can_take_turns(program, seed):
     inputs = arguments(seed)
     assert_same(evaluated(program, inputs, "numpy", Alternating()), evaluated(program, inputs, "numpy"))
+
+
+@settings(max_examples=40)
+@given(programs(max_steps=12, reads=False), seeds, st.sampled_from([np.nan, np.inf, -np.inf]))
+def test_nans_and_infinities_that_are_not_selected_leave_the_derivatives_of_the_clean_program(program, seed, planted):
+    # The program runs on a batch in which one example is spoiled, and the other arguments are shared.
+    first, *shared = arguments(seed)
+    clean = lambda inputs: loss(program, AUTODIFF)(inputs)[0]
+
+    def dirty(inputs):
+        batch = ad.stack([inputs[0] + planted, inputs[0], ad.log(0 * inputs[0])])
+        each = ad.vmap(lambda x: clean([x, *inputs[1:]]), chunk_size=[None, 2][seed % 2])(batch)
+        return each[1] if seed % 3 else ad.sum(ad.where(np.arange(3) == 1, each, 0))
+
+    inputs, direction = [first, *shared], arguments(seed + 1)
+    with ad.execution("xla" if seed % 20 == 1 else "numpy"):
+        assert_same(ad.grad(dirty)(inputs), ad.grad(clean)(inputs))
+    with ad.execution("numpy"):
+        assert_same(ad.jvp(dirty, (inputs,), (direction,)), ad.jvp(clean, (inputs,), (direction,)))
+        if seed % 4 == 0:
+            assert_same(ad.hvp(dirty)(inputs, direction), ad.hvp(clean)(inputs, direction))

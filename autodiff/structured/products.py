@@ -1,6 +1,7 @@
 """The entries of a sparse derivative, from its products with one seed per colour."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ from autodiff.structured.series import expand
 from backends.passes.simplify import simplified
 from gradients.concrete_trace import trace_concrete
 from gradients.forward.control import filled
+from gradients.forward.jvp import push_forward
 from gradients.jacobians import of_first
+from gradients.masks import Masked
 from gradients.reverse.tape import Function, pull_back
+from gradients.two_forms import TwoForms
 from tape import ops
 from tape.errors import TraceError
 from tape.ir.graph import Builder, Graph
-from tape.ir.schema import signature
+from tape.ir.schema import input_node, signature
 from tape.ir.types import HALVES, Type, float32
 from tape.ops.control import AFTER
 from tape.ops.hoisting import hoisted
@@ -35,6 +39,7 @@ class Problem(NamedTuple):
     graph: Graph
     unknowns: int
     order: int
+    careful: bool = False  # each seed is its own mask, so that an infinite slope spoils no other entry
 
     def seed_types(self, mode: str) -> Sequence[Type]:
         outputs = mode == "reverse" and self.order == 1
@@ -51,11 +56,13 @@ class Problem(NamedTuple):
             return pull_back(function, x, every, [ops.filled(1, self.graph.output_types[0])])
 
         def forward(*seeds: Tensor) -> list[Tensor]:
+            if self.careful:
+                return push_forward(differentiated, point, list(map(Masked, seeds, seeds)))[1]
             _, graph, inputs = trace_concrete(differentiated, point)
             return [filled(series)[1] for series in expand(graph, list(zip_longest(inputs, seeds)), 1)]
 
         def reverse(*seeds: Tensor) -> Any:
-            return pull_back(differentiated, point, every, seeds)
+            return pull_back(differentiated, point, every, list(map(Masked, seeds, seeds)) if self.careful else seeds)
 
         return forward if mode == "forward" else reverse
 
@@ -78,21 +85,31 @@ def evaluator(
     Users' rules run on every call, and then `fixed` is None.
     """
 
-    def entries(*inputs: Tensor) -> list[Tensor]:
-        return _entries(problem, inputs, colours)
+    def entries(*inputs: Tensor, careful: bool = True) -> list[Tensor]:
+        return _entries(problem._replace(careful=careful), inputs, colours)
 
     if fixed is None:
         return lambda arguments: entries(*arguments, *tensors)
     inputs = [*arguments, *tensors]
     changing = sorted(set(range(len(arguments))) - set(fixed))
     order = [*changing, *fixed, *range(len(arguments), len(inputs))]
-    graph = simplified(graph_of(entries, [x.type for x in inputs])).pruned(order)
+    types = [x.type for x in inputs]
+    graph = simplified(graph_of(partial(entries, careful=False), types)).pruned(order)
     before, rest = hoisted(graph, len(changing))
     constants = [inputs[index] for index in order[len(changing) :]]
     if sum(type_.size for type_ in before.output_types) <= MAX_ELEMENTS:
         graph, constants = rest, list(call(before, constants))
     graph, constants = _fenced(graph), [from_numpy(x._array()) for x in constants]
-    return lambda arguments: call(graph, [*map(arguments.__getitem__, changing), *constants])
+    # Both forms take all the inputs and then the constants, and each uses its own.
+    count, types = len(inputs), types + [x.type for x in constants]
+
+    def taking(graph: Graph, places: Sequence[int]) -> Graph:
+        builder = Builder(list(map(input_node, types)))
+        return builder.graph(graph.emit(builder, places))
+
+    plain = taking(graph, [*changing, *range(count, len(types))])
+    callee = TwoForms(plain, lambda: taking(graph_of(entries, types[:count]), range(count)))
+    return lambda arguments: call(callee, [*arguments, *tensors, *constants])
 
 
 def _fenced(graph: Graph) -> Graph:

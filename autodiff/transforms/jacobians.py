@@ -58,7 +58,7 @@ def _in_either_mode(derive: Callable[[str], Sequence[Tensor]], first: str, graph
 def _jacobian(call: FlatCall, mode: Mode, chunk_size: int | None, keep_value: bool) -> tuple[Any, Any]:
     results, graph, arguments = trace_call(call)
     count = len(call.leaves)
-    derive = partial(staged, jacobians.jacobian, graph, arguments, count, chunk_size)
+    derive = partial(staged, jacobians.jacobian, graph, arguments, count, chunk_size, two_forms=True)
     best = jacobians.best_mode(graph.input_types[:count], graph.output_types, mode)
     blocks = _in_either_mode(derive, best, graph) if mode == "auto" else derive(best)
     value = call.result.unflatten(distinct(results)) if keep_value else None
@@ -123,7 +123,7 @@ def hessian(
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         call = FlatCall(f, args, kwargs, argnums, has_aux)
         graph, arguments = trace_call(call)[1:]
-        derive = partial(staged, jacobians.hessian, graph, arguments, len(call.leaves), chunk_size)
+        derive = partial(staged, jacobians.hessian, graph, arguments, len(call.leaves), chunk_size, two_forms=True)
         blocks = _in_either_mode(derive, "forward", graph)
         del arguments, derive
         return call.with_aux(nest(settled(blocks), call.result, call.structure, call.structure))

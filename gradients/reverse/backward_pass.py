@@ -14,13 +14,13 @@ from gradients.masked_rules import through_function
 from gradients.masks import Masked
 from gradients.registry import is_built_in
 from gradients.reverse.active_span import ActiveSpan
+from gradients.two_forms import required_finite
 from tape import ops
 from tape.cache import Cache, shared_cache
 from tape.ir.graph import Builder, CallEmitter, Graph, SymbolicEmitter
 from tape.ir.schema import CALL, Signature, input_node, signature
 from tape.ir.types import HALVES, Type, float32
 from tape.ops.arithmetic import ADD, CAST
-from tape.ops.masks import REQUIRE_FINITE
 from tape.recorder.log import thread
 from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
@@ -170,7 +170,6 @@ class BackwardPass:
 
 _fill_graphs: Cache[Graph] = shared_cache("fill graphs", 1000)
 _add_signatures: Cache[Signature] = shared_cache("cotangent sums", 1000)
-_check_signatures: Cache[Signature] = shared_cache("checks of gradients", 1000)
 
 
 class _Arithmetic:
@@ -227,12 +226,7 @@ class _Arithmetic:
 
     def checked(self, terms: Any, type_: Type) -> Any:
         """`total`, failing unless that is finite."""
-        total = self.total(terms)
-        type_ = type_ if self.emitter.concrete else self.emitter.type(total)
-        check = _check_signatures.get(type_) or _check_signatures.put(
-            type_, signature(REQUIRE_FINITE, (type_,), line="")
-        )
-        return self.emitter.add((check, total))
+        return required_finite(self.emitter, self.total(terms), type_)
 
     def filled(self, number: int, type_: Type) -> Any:
         graph = _fill_graphs.get((number, type_))

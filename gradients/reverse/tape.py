@@ -181,7 +181,7 @@ def pull_back(
     function: Function,
     arguments: Sequence[Tensor],
     needs: Sequence[bool],
-    cotangents: Sequence[Tensor | None],
+    cotangents: Seeds,
 ) -> list[Tensor | None]:
     """A vector-Jacobian product: the gradient of each needed argument, or None. A cotangent of None means zero."""
     results, tape, sources = record_on_tape(

@@ -144,3 +144,9 @@ def test_the_zeros_of_a_jacobian_are_structural(mode, on_numpy):
     ]:
         assert ad.jacobian(f, mode=mode)(x).tolist() == np.array(expected).tolist()
     assert ad.hessian(lambda x: ad.sum(x**1.5))(x).tolist() == np.diag([inf, 0.375, 0.1875]).tolist()
+
+
+def test_a_sparse_jacobian_with_an_infinite_entry(on_numpy):
+    f = lambda x: ad.log(x[1:]) + x[:-1] ** 2
+    x = np.array([1.0, 0, 2, 4])
+    assert ad.sparse_jacobian(f)(x).toarray().tolist() == [[2, np.inf, 0, 0], [0, 0, 0.5, 0], [0, 0, 4, 0.25]]
