@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from tape.recorder.tensor import Tensor
 from tape.variable import Variable
 
 LONG = 1 << 20  # with more scores than this for each head, queries are taken a block at a time
-BLOCK_SCORES = 1 << 20  # about how many scores a block has, over all heads
-MIN_BLOCK = 64  # queries. Matrix products are slow on fewer.
+BLOCK_BYTES = 1 << 22  # about the size of a block's scores, over all heads
+MIN_BLOCK = 32  # queries. Matrix products are slow on fewer.
 
 
 class KeyValueCache:
@@ -109,9 +108,9 @@ def attention(
         last = ops.reshaped(cache.length - 1, (1, 1))
     q = q * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     if heads is None:
-        return _attended(q, k, v, mask, last, offset)
+        return _attended(q, k, v, mask, last)
     mask = None if mask is None else _grouped(mask, heads)
-    y = _attended(_grouped(q, heads), _grouped(k, heads), _grouped(v, heads), mask, last, offset)
+    y = _attended(_grouped(q, heads), _grouped(k, heads), _grouped(v, heads), mask, last)
     return ops.reshaped(y, (*y.shape[:-4], q.shape[-3], *y.shape[-2:]))
 
 
@@ -138,7 +137,7 @@ def _grouped(x: Tensor, heads: int) -> Tensor:
     )
 
 
-def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor | None, offset: Any) -> Tensor:
+def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor | None) -> Tensor:
     spoilt = None
     if mask is not None or last is not None:  # a product would spread `0 * nan` to the queries that may not see it
         finite = ops.all(ops.isfinite(k), -1, keepdims=True) & ops.all(ops.isfinite(v), -1, keepdims=True)
@@ -147,24 +146,20 @@ def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor
     batch = math.prod(broadcast_shapes(*[x.shape[:-2] for x in (q, k, v, mask) if x is not None]))
     if not (type(scores := batch * queries * keys) is int and scores > batch * LONG and queries >= 2 * MIN_BLOCK):
         return _at_once(q, mask, last, k, v, spoilt)
-    block = min(max(MIN_BLOCK, BLOCK_SCORES // (batch * keys)), queries // 2)
-    # The first half of the queries skips the later keys. That takes a second loop, whose 60 MB of memory in the
-    # compiler float64 cannot spare.
-    skips = last is not None and type(offset) is int and q.dtype.itemsize <= 4
-    blocks, parts = queries // block, []
-    edges = sorted({0, blocks // 2 * block * skips, blocks * block, queries})
-    for start, stop in pairwise(edges):
-        seen = min(max(stop + offset, 1), keys) if skips else keys
-        by_query = [_cut(x, -2, start, stop) for x in (q, _cut(mask, -1, 0, seen), last)]
-        parts.append(_in_blocks(by_query, [_cut(x, -2, 0, seen) for x in (k, v, spoilt)], min(block, stop - start)))
-    return ops.concat(parts, -2) if len(parts) > 1 else parts[0]
+    block = min(max(MIN_BLOCK, BLOCK_BYTES // (batch * keys * q.dtype.itemsize)), queries // 2)
+    whole = queries - queries % block
+    y = _in_blocks([_cut(x, 0, whole) for x in (q, mask, last)], (k, v, spoilt), block)
+    if whole == queries:
+        return y
+    q, mask, last = (_cut(x, whole, queries) for x in (q, mask, last))
+    return ops.concat([y, _at_once(q, mask, last, k, v, spoilt)], -2)
 
 
-def _cut(x: Tensor | None, axis: int, start: int, stop: int) -> Any:
-    """Part of an axis, unless that is broadcast."""
-    if x is None or x.shape[axis] in (1, stop - start):
+def _cut(x: Tensor | None, start: int, stop: int) -> Any:
+    """The rows for some of the queries, unless one row stands for all."""
+    if x is None or x.shape[-2] in (1, stop - start):
         return x
-    return ops.slice_along(x, x.ndim + axis, start, stop - start)
+    return ops.slice_along(x, x.ndim - 2, start, stop - start)
 
 
 def _in_blocks(by_query: Sequence[Any], by_key: Sequence[Any], block: int) -> Tensor:
