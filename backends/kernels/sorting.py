@@ -45,7 +45,7 @@ def argsort_on_numpy(xp: Any, x: Array, *, axis: int) -> Array:
     return x.argsort(axis, kind="stable")
 
 
-@kernel("ArgSort", backend=XLA)
+@kernel("ArgSort", backend=XLA, lag=0.025)
 def argsort_on_xla(xp: Any, x: Array, *, axis: int) -> Array:
     by_value = partial(xp.argsort, axis=axis, stable=True)
     by_bits = unless_emulated(x.dtype, lambda x: by_value(_ordered_bits(xp, x)), by_value)
