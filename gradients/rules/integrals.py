@@ -39,7 +39,7 @@ Gradients = list[Tensor | None]
 # Up to this many numbers, their tangents are integrated together. That stores nothing and can be compiled, and the
 # adjoint equation has to start afresh at each of the times.
 FEW = 24
-RTOL, ATOL = 1e-6, 1e-9  # a derivative is found at least this accurately, whatever the solution's tolerances
+RTOL = 1e-6  # a derivative is found at least this accurately, however loose the solution's tolerances
 TIME = type_of((), float64)
 
 
@@ -121,7 +121,8 @@ def integral(op: Op, grad: Tensor) -> Gradients:
 
 
 def _for_derivatives(stepping: Stepping) -> Stepping:
-    rtol, atol = tuple(min(x, RTOL) for x in stepping.rtol), tuple(min(x, ATOL) or ATOL**2 for x in stepping.atol)
+    tighter = min(1, RTOL / max(*stepping.rtol, RTOL))
+    rtol, atol = tuple(x * tighter for x in stepping.rtol), tuple(x * tighter or 1e-18 for x in stepping.atol)
     method = "RK45" if stepping.method == "RK23" else stepping.method
     return Stepping(method, stepping.size, rtol, atol, stepping.max_step)
 
