@@ -55,7 +55,7 @@ def _solve(
     method, limits = stepping.method, tolerances(stepping, y0.size)
     limits["rtol"] = limits["rtol"] if method in EXPLICIT else limits["rtol"].min()
     if method not in EXPLICIT:
-        copies, rest = (y0.size - tangled) // stepping.size, [scipy.sparse.csc_array((tangled, tangled))]
+        copies, rest = (y0.size - tangled) // len(jacobian(span[0], y0)), [scipy.sparse.csc_array((tangled, tangled))]
         if y0.size <= DENSE:
             method, blocks = "LSODA", np.eye(copies)
             options["jac"] = lambda t, y: np.pad(np.kron(blocks, jacobian(t, y)), (0, tangled))

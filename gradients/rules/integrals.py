@@ -40,6 +40,7 @@ Gradients = list[Tensor | None]
 # adjoint equation has to start afresh at each of the times.
 FEW = 24
 RTOL = 1e-6  # a derivative is found at least this accurately, however loose the solution's tolerances
+COUPLED = 200  # up to this size the whole Jacobian is formed, which makes Robertson's Hessian four times as fast
 TIME = type_of((), float64)
 
 
@@ -128,10 +129,10 @@ def _for_derivatives(stepping: Stepping) -> Stepping:
 
 
 def _jacobian(field: Callable[[Tensor], Tensor], y: Tensor, stepping: Stepping) -> list[Tensor]:
-    """What an implicit method needs. Every tangent has the same Jacobian, and their coupling can be left out."""
+    """What an implicit method needs. In a large system, only the block that the solution and each tangent share."""
     if stepping.method in EXPLICIT:
         return []
-    size = stepping.size
+    size = y.size if y.size <= COUPLED else stepping.size
     return blocks(lambda head: [field(ops.concat([head, y[size:]]))[:size]], [y[:size]], "forward", None)
 
 
@@ -146,19 +147,21 @@ def _tangents(attrs: Any, inputs: Sequence[Tensor], directions: Sequence[Tensor 
     present = [d is not None for d in directions[1:]]
     count = next(len(d) for d in directions if d is not None)
 
-    def variational(t: Tensor, z: Tensor) -> list[Tensor]:
+    def variational(t: Tensor, z: Tensor) -> Tensor:
         y, rows = z[:size], ops.reshaped(z[size:], (count, size))
 
         def along(row: Tensor, *moves: Tensor) -> list[Tensor]:
             return push_forward(field, [t, y, *operands], [None, row, *spread(moves, present)])[1]
 
         (moved,) = map_flat(along, [rows, *compress(directions[1:], present)], None, "an ODE")  # type: ignore[list-item]
-        slope = ops.concat([field(t, y, *operands)[0], ops.reshaped(moved, (count * size,))])
-        return [slope, *_jacobian(lambda y: field(t, y, *operands)[0], y, stepping)]
+        return ops.concat([field(t, y, *operands)[0], ops.reshaped(moved, (count * size,))])
+
+    def with_jacobian(t: Tensor, z: Tensor) -> list[Tensor]:
+        return [variational(t, z), *_jacobian(lambda z: variational(t, z), z, stepping)]
 
     first = ops.zeros((count, size)) if directions[0] is None else directions[0]
     z0 = ops.concat([y0, ops.reshaped(first, (count * size,))])
-    graph, more = with_operands(trace(variational, [TIME, z0.type]).with_literals())
+    graph, more = with_operands(trace(with_jacobian, [TIME, z0.type]).with_literals())
     end = _farthest(t0, times)
     solve, rest = RUNGE_KUTTA if stepping.method in EXPLICIT else STIFF_SOLVE, {"line": attrs["line"]}
     states = apply(solve, z0, t0, end, times, *more, field=graph, stepping=stepping, **rest)[0]

@@ -56,7 +56,7 @@ def _states(y0: Type, t0: Type, end: Type, times: Type, *operands: Type, **attrs
 # Inputs: a real vector `y0`, `t0`, where to stop, the times between those in any order, then the operands of
 # `field(t, y, *operands)`. Results: a row for each time, and how often the field was evaluated.
 RUNGE_KUTTA = _schema("RungeKutta", _states, differentiable=False)
-# The same for stiff equations. `field` also gives its Jacobian in the first `stepping.size` elements of the state.
+# The same for stiff equations. `field` also gives its Jacobian, or one block that repeats on the diagonal of that.
 STIFF_SOLVE = _schema("StiffSolve", _states, differentiable=False)
 
 # Its first input, differentiated as the states at given times. The other inputs: `y0`, `t0`, the times, the operands.
