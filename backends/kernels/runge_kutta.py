@@ -128,7 +128,8 @@ def runge_kutta(
             return rows.at[order[index]].set(s.y + change), index + 1
 
         rows, filled = lax.while_loop(lambda state: is_due(state[1]), fill, (s.rows, s.filled))
-        t, y, last = [jnp.where(good, *pair) for pair in ((t, s.t), (y, s.y), (stages[method.count - 1], s.slope))]
+        t, y = jnp.where(good, t, s.t), jnp.where(good, y, s.y)
+        last = jnp.where(good, stages[method.count - 1], s.slope)
         return _State(t, y, last, abs(h) * factor, ~good, rows, filled, s.evaluations + method.count - 1 + extra)
 
     def going(s: _State) -> Array:

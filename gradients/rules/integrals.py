@@ -133,7 +133,7 @@ def _jacobian(field: Callable[[Tensor], Tensor], y: Tensor, stepping: Stepping) 
     if stepping.method in EXPLICIT:
         return []
     size = y.size if y.size <= COUPLED else stepping.size
-    return blocks(lambda head: [field(ops.concat([head, y[size:]]))[:size]], [y[:size]], "forward", None)
+    return blocks(lambda head: [field(ops.concat([head, y[size:]]))[:size]], [y[:size]], "forward", None, careful=True)
 
 
 def _farthest(t0: Tensor, times: Tensor) -> Tensor:

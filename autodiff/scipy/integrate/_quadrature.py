@@ -55,7 +55,7 @@ def _integral(name: str, run: Function, f: Function, limits: Any, subdivision: S
     if graph is None:
         with paused(*thread.log.listeners):
             value, *rest = run(callback, *values(limits))
-            points = sampled_points(callback, *values([a, b]), subdivision) if watched else []
+            points = sampled_points(callback, a.item(), b.item(), subdivision) if watched else []
         if points:
             refuse_moving_jumps(f, points)
         if not (callback.gave_tensors or holds_tensors(*limits)):

@@ -10,8 +10,7 @@ from autodiff.dispatch.refusals import followed, holds_tensors
 from autodiff.linalg import pinv
 from autodiff.scipy._callbacks import Function, Result, at_stake, doubles, solved, with_slopes
 from autodiff.structured.equations import as_root, newton_step
-from gradients.concrete_trace import staged, trace_concrete
-from gradients.jacobians import jacobian
+from autodiff.transforms.jacobians import jacobian
 from gradients.reverse.tape import record_on_tape
 from tape import ops
 from tape.errors import GradientError, user_line
@@ -46,11 +45,8 @@ def gradient_of(f: Function) -> Callable[[Any], Tensor]:
 
 def jacobian_of(f: Function) -> Callable[[Any], Tensor]:
     """The Jacobian of a function of a vector, with a row for each element of its result."""
-
-    def flat(x: Tensor) -> list[Tensor]:
-        return [ops.reshape(doubles(f(ops.copy(x))), -1)]
-
-    return lambda x: staged(jacobian, *trace_concrete(flat, [doubles(x)])[1:], 1, None, "auto")[0]
+    flat = jacobian(lambda x: ops.reshape(doubles(f(ops.copy(x))), -1))
+    return lambda x: flat(doubles(x))
 
 
 def watched(f: Function) -> Function:
