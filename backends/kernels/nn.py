@@ -5,11 +5,13 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.kernels.reductions import summing
+from backends.kernels.reductions import FEW, LARGE, summing
 from backends.kernels.shapes import SHARED, shared
-from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, kernel
-from tape.ir.schema import Signature
-from tape.ops.reductions import kept_shape
+from backends.registry import NUMPY, XLA, Array, Bound, barrier, bind, binder, kernel
+from tape.ir.schema import Schema, Signature
+from tape.ir.schema import signature as signature_of
+from tape.ir.types import type_of
+from tape.ops.reductions import MAX, SUM, count, kept_shape
 
 Axes = tuple[int, ...]
 
@@ -94,9 +96,32 @@ def bias_add(xp: Any, signature: Signature) -> Bound:
     return (lambda x, bias: x + bias.reshape(shape)) if after else xp.add
 
 
+def _has_faster_form(xp: Any, x: Array, axes: Axes) -> bool:
+    """NumPy's plain reductions are slow over a few elements, and XLA's over many."""
+    if type(x.size) is not int or x.size < LARGE:
+        return False
+    return count(x.shape, axes) <= FEW if xp is np else count(x.shape, axes) > 128
+
+
+def _reduced(xp: Any, schema: Schema, x: Array, axes: Axes) -> Array:
+    """A reduction by that op's own kernel, which picks a formula for the shape. It broadcasts against `x`."""
+    reduce = bind(signature_of(schema, (type_of(x.shape, x.dtype),), axes=axes), NUMPY if xp is np else XLA)
+    return reduce(x).reshape(kept_shape(x.shape, axes) if x.ndim > 1 else ())
+
+
 def _total(xp: Any, x: Array, axes: Axes) -> Array:
     """A sum that broadcasts against `x`."""
+    if _has_faster_form(xp, x, axes):
+        return _reduced(xp, SUM, x, axes)
     return (np.add.reduce if xp is np else xp.sum)(x, axes, keepdims=x.ndim > 1)
+
+
+def _largest(xp: Any, x: Array, axes: Axes) -> Array:
+    """The same for the largest element, which is never `-inf`."""
+    lowest = np.finfo(x.dtype).min
+    if _has_faster_form(xp, x, axes):
+        return xp.maximum(_reduced(xp, MAX, x, axes), lowest)
+    return (np.maximum.reduce if xp is np else xp.max)(x, axes, keepdims=x.ndim > 1, initial=lowest)
 
 
 def _shifted(xp: Any, x: Array, axes: Axes) -> tuple[Array, Array]:
@@ -104,14 +129,13 @@ def _shifted(xp: Any, x: Array, axes: Axes) -> tuple[Array, Array]:
 
     XLA's `max` may skip a NaN, but the NaN stays among the shifted elements and spoils their sum.
     """
-    lowest = np.finfo(x.dtype).min
     if xp is np:
-        top = np.maximum.reduce(x, axes, keepdims=x.ndim > 1, initial=lowest)
+        top = _largest(np, x, axes)
         if np.isfinite(top).all():
             return x - top, top
     else:
         x = barrier(x)  # fused with a product before it, `x - top` could be far above 0
-        top = xp.max(x, axes, keepdims=x.ndim > 1, initial=lowest)
+        top = _largest(xp, x, axes)
     return xp.where(x == top, 0, x - top), top
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 
 import autodiff as ad
 
@@ -13,6 +14,21 @@ def test_each_form_of_reduction_matches_numpy(backend, name):
     results = {axes: getattr(ad, name)(x, axes) for axes in [(1, 3), 3, 4, 0, (0, 2), (0, 4)]}
     for axes, result in results.items():
         np.testing.assert_allclose(result.numpy(), getattr(np, name)(x, axes), atol=3e-4, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(131, 301), (5000, 7)])
+def test_large_maxima_and_softmaxes_keep_infinities_and_nans(backend, shape):
+    x = 40 * np.random.default_rng(0).normal(size=shape)
+    x[1, -1], x[2, 3], x[3], x[4, :-1] = np.nan, np.inf, -np.inf, -np.inf
+    results = ad.max(x, 1), ad.min(x, 1), ad.special.logsumexp(x, 1), ad.nn.softmax(x[4:], 1)
+    expected = x.max(1), x.min(1), scipy.special.logsumexp(x, 1), scipy.special.softmax(x[4:], 1)
+    for a, b in zip(results, expected):
+        np.testing.assert_allclose(a.numpy(), b, rtol=1e-9)
+
+
+def test_a_long_dot_product_does_not_drift(backend):
+    x = np.full(3_000_000, 0.1, np.float32)
+    assert (ad.asarray(x) @ x).item() == pytest.approx(30_000, rel=2e-3)
 
 
 def test_a_large_stack_times_a_matrix(backend):
