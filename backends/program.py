@@ -18,7 +18,7 @@ from backends.cancellation import scopes
 from backends.constants import constant_bytes
 from backends.devices import NoHostDevice, customs, fetch, groups, put, runtime
 from backends.devices.unchecked import verified
-from backends.numpy.codegen import generate_function
+from backends.numpy.codegen import generate_function, suits_codegen
 from backends.numpy.plan import QUIET, Plan, Undo
 from backends.passes.optimise import optimised
 from backends.passes.simplify import Simplifier
@@ -242,7 +242,7 @@ class Program:
         if self.plan is None:
             with collector.paused():
                 self.plan = Plan(self.graph)
-        if self.runs == costs.CODEGEN_RUNS and all(node[0].light for node in self.graph.nodes):
+        if self.runs == costs.CODEGEN_RUNS and suits_codegen(self.graph):
             self.function = generate_function(self.graph, dict(self.plan.converters))
         donated = set(map(id, map(data.__getitem__, self.dead))) if self.dead and undo is not None else ()
         results = QUIET.copy().run(self.plan.run, inputs, donated, undo)

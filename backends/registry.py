@@ -42,6 +42,7 @@ class Kernel:
         library: XLA is no faster on a large array, as when both call LAPACK.
         scratch: `(signature)` to the bytes of its temporaries on NumPy, if those can dwarf its operands.
         lag: the microseconds for each element of its first operand by which it is slower on XLA than on NumPy.
+        any_size: the kernel as `(xp, *operands, **attrs)`, for running it at new sizes without making a signature.
         range_check: it fails just when it would on the least or the greatest element of its one operand, on either
             backend. A device can then report the failure later, from those two.
     """
@@ -53,6 +54,7 @@ class Kernel:
     library: bool = False
     scratch: Callable[[Signature], int] | None = None
     lag: float = 0
+    any_size: Bound | None = None
     range_check: bool = False
 
 
@@ -79,7 +81,7 @@ def kernel(*names: str | Schema, backend: str | None = None, **traits: Any) -> C
         def bind_attrs(xp: Any, signature: Signature) -> Bound:
             return partial(function, xp, **{name: value for name, value in signature.attrs.items() if name != "line"})
 
-        binder(*names, backend=backend, **traits)(bind_attrs)
+        binder(*names, backend=backend, any_size=function, **traits)(bind_attrs)
         return function
 
     return register

@@ -69,16 +69,18 @@ class Derivative:
         is_users: the rule is not one of the library's, so nothing is known of it.
         vjps, jvps, taylor_graphs: the traced forms, by which inputs and outputs take part.
         uses: the answers of `use`.
+        borrowed: what stands in for those at first, if the op's sizes are new; see `gradients.reverse.shared_rules`.
     """
 
     __slots__ = (
-        "is_users", "jvps", "needs_mask", "pure", "rule", "selects", "signature", "taylor_graphs", "uses", "version",
-        "vjps",
+        "borrowed", "is_users", "jvps", "needs_mask", "pure", "rule", "selects", "signature", "taylor_graphs", "uses",
+        "version", "vjps",
     )  # fmt: skip
 
     def __init__(self, signature: Signature, rule: Rule | None) -> None:
         self.signature, self.version = signature, schema.registry_version
         self.rule = rule
+        self.borrowed: Any = None
         self.vjps: dict[Any, TracedVjp] = {}
         self.jvps: dict[tuple[bool, ...], TracedJvp] = {}
         self.taylor_graphs: dict[tuple[bool, ...], Graph] = {}

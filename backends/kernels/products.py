@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.kernels.reductions import LARGE, total
 from backends.numpy.blas_threads import on_one_thread, suits_one_thread
-from backends.registry import NUMPY, XLA, Bound, barrier, binder, by_platform
+from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform
 from tape.ir.schema import Signature
 from tape.ir.schema import signature as signature_of
 from tape.ir.types import type_of
@@ -31,7 +31,13 @@ def matmul(xp: Any, signature: Signature) -> Bound:
     return xp.matmul
 
 
-@binder("MatMul", backend=NUMPY)
+def _product_of_any_size(xp: Any, x: Array, y: Array) -> Array:
+    if x.ndim > 2 and y.ndim == 2 and x.size:
+        return _product_of_any_size(xp, x.reshape(-1, len(y)), y).reshape(*x.shape[:-1], y.shape[1])
+    return on_one_thread(operator.matmul, x, y) if suits_one_thread(x, y) else x @ y
+
+
+@binder("MatMul", backend=NUMPY, any_size=_product_of_any_size)
 def blas_matmul(xp: Any, signature: Signature) -> Bound:
     product = _product(signature)
     return (

@@ -31,12 +31,12 @@ def iota(xp: Any, *, size: int) -> Array:
     return xp.arange(size, dtype=np.int64)
 
 
-@binder("Reshape", passes=0.4)
+@binder("Reshape", any_size=lambda xp, x, shape: x.reshape(shape), passes=0.4)
 def reshape(xp: Any, signature: Signature) -> Bound:
     return methodcaller("reshape", signature.attrs["shape"])
 
 
-@binder("Transpose", passes=0.4)
+@binder("Transpose", any_size=lambda xp, x, axes: x.transpose(axes), passes=0.4)
 def transpose(xp: Any, signature: Signature) -> Bound:
     return methodcaller("transpose", signature.attrs["axes"])
 
@@ -46,7 +46,7 @@ def broadcast_to(xp: Any, x: Array, *, shape: tuple[int, ...]) -> Array:
     return xp.broadcast_to(x, shape)
 
 
-@binder("BroadcastTo", backend=NUMPY)
+@binder("BroadcastTo", backend=NUMPY, any_size=broadcast_to)
 def broadcast_or_fill(xp: Any, signature: Signature) -> Bound:
     shape, dtype = signature.type.shape, signature.type.dtype
 

@@ -7,6 +7,7 @@ nothing, and if another process has one of the cores, each such product waits fo
 import math
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from backends.registry import Bound
@@ -18,10 +19,11 @@ MATRIX_WORK, VECTOR_WORK = range(1 << 18, 1 << 23), range(1 << 13, 1 << 21)
 _libraries = ThreadpoolController().select(internal_api="openblas").lib_controllers
 
 
-def suits_one_thread(a: Type, b: Type) -> bool:
+def suits_one_thread(a: Type | np.ndarray, b: Type | np.ndarray) -> bool:
     """Whether OpenBLAS would use threads in vain for each product of these two matrices, vectors or stacks."""
     rows, columns = math.prod(a.shape[:-1] if b.ndim <= 2 else a.shape[-2:-1]), b.shape[-1] if b.ndim > 1 else 1
-    return a.inexact and rows * a.shape[-1] * columns in (MATRIX_WORK if min(rows, columns) > 1 else VECTOR_WORK)
+    wasteful = MATRIX_WORK if min(rows, columns) > 1 else VECTOR_WORK
+    return a.dtype.kind not in "biu" and rows * a.shape[-1] * columns in wasteful
 
 
 def on_one_thread(product: Bound, x: Any, y: Any) -> Any:

@@ -14,6 +14,13 @@ from backends.registry import Bound
 from tape.ir.graph import Graph
 from tape.recorder.tracing import CONSTANT
 
+MAX_WRITE, MAX_RESULT = 1 << 15, 1 << 18  # bytes. On larger arrays, a plan gains more by reusing buffers.
+
+
+def suits_codegen(graph: Graph) -> bool:
+    """Whether a program would run faster as a generated function than as a plan."""
+    return all(op.light and op.nbytes <= (MAX_WRITE if op.schema.writes else MAX_RESULT) for op, *_ in graph.body)
+
 
 def generate_function(graph: Graph, kernels: Mapping[int, Bound]) -> Callable[..., list[Any]]:
     """From a graph's inputs to its outputs. `kernels` take the place of some nodes' own, or convert inputs.

@@ -31,7 +31,9 @@ def folded(graph: Graph) -> Graph:
             constant[position] = op.schema is SLICE_UPDATE or any(constant[p] for p in operands)
             if op.items or op.type.device != HOST:
                 continue
-            if (op.schema is NOT_EQUAL and constant[position]) or (op.type.kind == "b" and op.light and operands):
+            if (op.schema is NOT_EQUAL and constant[position]) or (
+                op.type.kind == "b" and op.light and op.nbytes <= 1 << 18 and operands
+            ):
                 size += op.nbytes
                 chosen += [position] * (size <= MASK_BYTES)
             elif op.nbytes <= SMALL_BYTES and op.schema not in (CONSTANT, BROADCAST, ITEM):

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from itertools import compress, repeat
 from typing import Any
 
-from gradients.derivative import derivative_of
+from gradients.derivative import Derivative, derivative_of
+from gradients.reverse.shared_rules import first_use
 from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir import schema
 from tape.recorder.listeners import Span, picker
@@ -36,7 +37,7 @@ class ActiveSpan:
         saved: list[int] = []
         self.active: list[tuple[Equation, Wanted]] = []
         self.pure = self.light = True
-        traits = 0
+        traits, use = 0, Derivative.use if span.recurring else first_use
         for position, node in enumerate(span.nodes, span.start):
             op = node[0]
             if not op.differentiable:
@@ -53,7 +54,7 @@ class ActiveSpan:
             derivative = op.derivative
             if derivative is None or derivative.version != version:
                 derivative = derivative_of(op)
-            reads, level, own = derivative.uses.get(wanted) or derivative.use(wanted)
+            reads, level, own = derivative.uses.get(wanted) or use(derivative, wanted)
             traits |= own
             if op.items is None:
                 outputs: tuple[int, ...] = (position,)

@@ -196,11 +196,15 @@ class _Arithmetic:
         return value, None
 
     def vjp(self, equation: Equation, wanted: Wanted, cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
-        derivative, inputs, outputs = equation
+        (derivative, inputs, outputs), call = equation, self.call
         if self.flat is None and len(cotangents) == 1:
             grad = cotangents[0][0]
             given = [self.total(grad) if type(grad) is list else grad]
-            graph, reads, places = derivative.vjps.get(wanted) or derivative.plain_vjp(wanted)
+            traced = derivative.vjps.get(wanted)
+            if traced is None and derivative.borrowed and self.emitter.concrete:
+                traced, sizes = derivative.borrowed.plain_vjp(wanted), derivative.borrowed.sizes
+                call = call if traced is None else partial(self.emitter.call_polymorphic, sizes)
+            graph, reads, places = traced or derivative.plain_vjp(wanted)
         else:
             arrived = tuple([NOTHING if c is None else PLAIN if c[1] is None else MASKED for c in cotangents])
             given = [self.total(x) for c in cotangents if c for x in c if x is not None]
@@ -213,7 +217,7 @@ class _Arithmetic:
             for index in reads:
                 arguments.append(saved[names[index]])
             given = arguments + given
-        results, gradients = self.call(graph, given) if graph.body else given, []
+        results, gradients = call(graph, given) if graph.body else given, []
         for index, grad, mask in places:
             gradients.append((index, (results[grad], None if mask is None else results[mask])))
         return gradients

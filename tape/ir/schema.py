@@ -22,7 +22,7 @@ from tape.ir.validation import Validate
 
 T = TypeVar("T")
 Kind = Literal["elementwise", "reduction", "movement", "other"]
-LIGHT_WRITE, LIGHT_RESULT, LIGHT_OPERAND = 1 << 15, 1 << 18, 1 << 20  # bytes. With no plan, a write copies.
+LIGHT_WRITE, LIGHT_RESULT, LIGHT_OPERAND = 1 << 19, 1 << 20, 1 << 20  # bytes. With no plan, a write copies.
 _dtype, _nbytes, _inexact, _device = map(attrgetter, ("dtype", "nbytes", "inexact", "device"))
 Bounds = tuple[float | None, float | None]
 

@@ -1,4 +1,4 @@
-"""Unknown dimensions: sizes that are formulas of symbols. They exist only inside `ad.trace`.
+"""Unknown dimensions: sizes that are formulas of symbols. `ad.trace` and families of signatures use them.
 
 A size is a polynomial whose factors are symbols, quotients `a // b` and positive parts `max(a, 0)`. Two sizes are
 equal if their polynomials are, so an unknown size is never 1 and never broadcasts. Where the library asks `a < b`
@@ -166,11 +166,12 @@ def _comparison(margin: Callable[[Any, Any], Any], plain: Callable[[Any, Any], A
 class Size:
     """A size that is not known yet. Arithmetic with integers gives sizes, and with floats, tensors."""
 
-    __slots__ = ("_hash", "symbols", "terms", "text")
+    __slots__ = ("_hash", "symbol", "symbols", "terms", "text")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), str(term[0]))))
         self.symbols = dict.fromkeys(s for factors in self.terms for factor in factors for s in _symbols_in(factor))
+        self.symbol = next((s for s in self.symbols if self.terms == {(s,): 1}), None)  # if it is just that
         self.text = _text(self.terms)
         if len(self.text) > MAX_TEXT:
             raise ValueError(f"the formula of a size is limited to {MAX_TEXT} characters")
