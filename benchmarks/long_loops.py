@@ -25,7 +25,7 @@ def main(steps: int = 200_000, size: int = 10_000) -> None:
     print(f"{steps} steps of {size} elements. Storing every step would take {steps * x.nbytes / 1e9:.1f} GB.")
     for name, loop in loops.items():
         start = time.perf_counter()
-        gradient = ad.jit(ad.grad(lambda x, rate: ad.sum(loop(x, rate))))(x, 1 / steps).numpy()  # noqa: B023
+        gradient = ad.jit(ad.grad(lambda x, rate: ad.sum(loop(x, rate))))(x, 1 / steps).numpy()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
         error = np.abs(gradient - grown).max()
         print(f"{name:12}{time.perf_counter() - start:6.1f} s, peak so far {peak:.0f} MB, error {error:.1e}")

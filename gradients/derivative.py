@@ -162,7 +162,7 @@ class Derivative:
                 op.attrs = {name: value for name, value in op.attrs.items() if name != "line"}
             results = self._by_users_rule(op, grads, given)
         elif signature.schema in _CONTROL:
-            op.masks, op.needs_masks, op.flat_points = given, [level == MASKED for level in wanted], flat != NEVER
+            op.masks, op.needs_masks, op.flat_points = given, [level == MASKED for level in wanted], flat
             results = [x if x is None or type(x) is Masked else Masked(x) for x in self.rule(op, *grads)]
         elif self.selects or signature.schema.kind == "movement":
             results = self._by_moving(op, grads[0], given[0], MASKED in wanted)

@@ -3,9 +3,10 @@
 `sqrt(sum(d ** 2))` at `d = 0` is the usual case: the root's slope is infinite, the square's is zero, and the chain rule
 gives NaN where a norm has the gradient 0. There are two cases in which the backward pass may take that term for zero:
 
-- EVEN: a square of `d`, or a product of two linear functions of the same values, at zero. Whatever follows is even in
-  `d`, so its derivative is zero if it has one.
 - SCALED: a product with one factor exactly zero does not depend on the other factor, such as a length scale.
+- EVEN: also a product of two zeros, if it is a square or two linear functions of the same values. What follows is then
+  even, so its derivative is zero if it has one. Any two zeros will do unless a root steeper than `sqrt` follows, as in
+  `cbrt(x * x * x)`.
 
 This is no selection, and starts no mask: an infinite slope before the square still gives NaN, as in `sqrt(x) ** 2`, and
 so does curvature through such a point.
@@ -17,51 +18,65 @@ from typing import Any
 from gradients.registry import Op, Rule
 from tape import ops
 from tape.ir.schema import Signature
-from tape.ops.arithmetic import DIV, INTEGER_POW, MUL, POW, SQRT
-from tape.ops.elementwise import HYPOT
+from tape.ops.arithmetic import DIV, INTEGER_POW, MUL, POW, SCALED_POW, SQRT
+from tape.ops.elementwise import CBRT, HYPOT
 from tape.ops.linalg_factors import NORM
 from tape.ops.masks import REPLACE
 from tape.ops.products import MATMUL
 from tape.ops.singularities import KINK
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
-from tape.sweep import Equation, Name, Wanted
+from tape.sweep import Equation, Name, Wanted, useful
 
 NEVER, SCALED, EVEN = 0, 1, 2
 
-_PRODUCTS = (MUL, DIV, MATMUL)
+_PRODUCTS, _ANY_ROOT = (MUL, DIV, MATMUL), (CBRT, POW, SCALED_POW)
+
+
+def _ops_in(op: Signature) -> list[Signature]:
+    return [op, *[inner for graph in op.graphs for inner in graph.signatures()]]
 
 
 def is_steep(op: Signature) -> bool:
     """Whether a slope in the op can be infinite or unknown at a finite value, as at the edge of a domain."""
-    ops_ = [op, *[inner for graph in op.graphs for inner in graph.signatures()]]
-    return any(each.schema.domain or each.schema in (HYPOT, NORM) for each in ops_ if each.differentiable)
+    return any(each.schema.domain or each.schema in (HYPOT, NORM) for each in _ops_in(op) if each.differentiable)
 
 
-def classify(active: Sequence[tuple[Equation, Wanted]]) -> dict[Name, int]:
-    """The case of each equation that has one, by the name of its first result."""
+def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Name, int]:
+    """The case of each equation that has one, by the name of its first result.
+
+    `outside` is the case of the loop, branch or checkpoint whose graph the equations are, if any.
+    """
+    equations = [equation for equation, _ in active]
+    steep = [(d.signature, outputs) for d, _, outputs in equations if is_steep(d.signature)]
+    before_steep = useful(equations, [outputs[0] for _, outputs in steep])
+    roots_of_any_order = [outputs for op, outputs in steep if any(x.schema in _ANY_ROOT for x in _ops_in(op))]
+    before_any_root = useful(equations, [outputs[0] for outputs in roots_of_any_order])
     # A square whose first derivative is on this tape gets NaN from that on purpose, and must not cancel it.
     differentiated = {
-        inputs[0] for (d, inputs, _), _ in active if d.signature.schema is REPLACE and len(set(inputs)) == 1
+        inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE and len(set(inputs)) == 1
     }
-    roots: dict[Name, Any] = {}  # for a linear function of some values, a name for the set of those
+    origins: dict[Name, Any] = {}  # for a linear function of some values, a name for the set of those
     sets: dict[frozenset, Name] = {}
     cases: dict[Name, int] = {}
     for (derivative, inputs, outputs), wanted in active:
         op, varied = derivative.signature, [index for index, level in enumerate(wanted) if level]
-        found = frozenset([roots.get(inputs[index], inputs[index]) for index in varied])
+        found = frozenset([origins.get(inputs[index], inputs[index]) for index in varied])
         linear = op.schema.linear
         if linear is True or any(set(varied) <= set(group) for group in linear or ()):
-            roots[outputs[0]] = sets.setdefault(found, outputs[0]) if len(found) > 1 else next(iter(found))
+            origins[outputs[0]] = sets.setdefault(found, outputs[0]) if len(found) > 1 else next(iter(found))
         if op.schema is KINK:  # nor must a square inside a length whose derivative is here
-            cases.pop(roots.get(inputs[1], inputs[1]), None)
-        elif op.graphs:
-            cases[outputs[0]] = EVEN  # its rule looks for flat points inside
+            cases.pop(origins.get(inputs[1], inputs[1]), None)
+        if outside == NEVER and before_steep.isdisjoint(outputs):
+            continue
+        any_zeros = outside != SCALED and before_any_root.isdisjoint(outputs)
+        if op.graphs:
+            cases[outputs[0]] = EVEN if any_zeros else SCALED
         elif derivative.is_users:
             continue
         elif op.schema in _PRODUCTS:
-            is_square = len(found) < len(varied) and differentiated.isdisjoint(inputs)
-            cases[outputs[0]] = EVEN if is_square else SCALED
+            is_even = len(varied) == 2 and (any_zeros or len(found) == 1) and differentiated.isdisjoint(inputs)
+            cases[outputs[0]] = EVEN if is_even and op.schema is not DIV else SCALED
         elif op.schema in (POW, INTEGER_POW) and inputs[0] not in differentiated:
             cases[outputs[0]] = EVEN
     return cases
@@ -86,7 +101,6 @@ def _flat(op: Signature, values: Sequence[Tensor], needs: Sequence[bool], case: 
     if op.inputs[other].weak and not needs[other]:  # a Python number
         return None
     flat = _is_zero(op, values[other], other)
-    # With two zero factors that make no square, as in `cbrt(x * x * x)`, nothing is known.
     return flat & ~_is_zero(op, values[index], index) if case == SCALED and needs[other] else flat
 
 

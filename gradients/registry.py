@@ -38,7 +38,7 @@ class Op:
         # For the built-in rules of ops that hold graphs, which take masks through those themselves:
         self.masks: Sequence[Tensor | None] = (None,) * len(self.outputs)  # of the cotangents
         self.needs_masks: Sequence[bool] = (False,) * len(self.inputs)  # where the gradient is to be a `Masked`
-        self.flat_points = False  # an infinite slope may follow; see `gradients.flat_points`
+        self.flat_points = 0  # what infinite slopes may follow: a case of `gradients.flat_points`
 
     def __repr__(self) -> str:
         return f"<{self.name} of {', '.join(str(x.type) for x in self.inputs)}>"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from autodiff.containers.trees import settled
 from autodiff.debug.single_ops import as_graph
+from autodiff.structured.freezing import FROZEN, frozen
 from autodiff.structured.series import expand
 from autodiff.transforms.calls import Argnums, FlatCall, wraps
 from autodiff.transforms.jacobians import trace_call
@@ -42,7 +43,7 @@ def laplacian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]
         call = FlatCall(f, args, kwargs, argnums, False)
         if any(x.type.kind == "c" for x in call.leaves):
             raise TypeError("a Laplacian needs real arguments. Pass the real and imaginary parts separately.")
-        results = staged(_laplacian, *trace_call(call)[1:], len(call.leaves))
+        results = staged(_laplacian, *trace_call(call)[1:], len(call.leaves), two_forms=True)
         return call.result.unflatten(settled(results))
 
     return wraps(f, "laplacian", evaluate, argnums)
@@ -74,7 +75,8 @@ class _Jet(NamedTuple):
         return ops.cast(ops.multiply(*align_batch([self.base.rows, self.scale], [True, False])), self.scale.dtype)
 
 
-def _laplacian(graph: Graph, arguments: Sequence[Tensor], count: int) -> Sequence[Tensor]:
+def _laplacian(graph: Graph, arguments: Sequence[Tensor], count: int, careful: bool = True) -> Sequence[Tensor]:
+    graph = frozen(graph, count) if careful else graph
     total = sum(x.size for x in arguments[:count])
     active = active_nodes(graph, [index < count for index in range(graph.arity)])
     widest = max([type_.size for position in active for type_ in graph.nodes[position][0].outputs], default=0)
@@ -114,7 +116,7 @@ class _JetEmitter:
 
     def add(self, node: Node) -> tuple[Any, Any]:
         signature, inputs, jets = node[0], [x for x, _ in node[1:]], [jet for _, jet in node[1:]]
-        value = REPLAY.add((signature, *inputs))
+        value = inputs[0] if signature.schema is FROZEN else REPLAY.add((signature, *inputs))
         if not next(self.active) or not any(jets):
             return value, None
         if signature.schema is ITEM:

@@ -14,6 +14,7 @@ from itertools import compress
 from math import comb, factorial
 from typing import Any, NamedTuple
 
+from autodiff.structured.freezing import FROZEN
 from backends.constants import is_zeros
 from backends.passes.simplify import simplified
 from gradients.concrete_trace import trace_concrete
@@ -21,6 +22,7 @@ from gradients.derivative import derivative_of
 from gradients.flags import spread
 from gradients.forward.control import Series, filled, through_control_flow
 from gradients.forward.jvp import push_forward
+from gradients.masks import masked
 from tape import ops
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import ITEM, Signature
@@ -150,6 +152,9 @@ class _Expansion:
             return [None]
         found = yield from _get_all(call.operands, 0)
         values = [ops.filled(0, type_) if x is None else x for x, type_ in zip(found, signature.inputs, strict=True)]
+        if signature.schema is FROZEN:
+            x = yield from _get(call.operands[0], order)
+            return [x if x is None or not order else masked(x, values[1])]
         if order == 0:
             results = _recorded(signature, values)
             # XLA would compute a `sin` again in each derivative that uses it, which adds a quarter at order 4.

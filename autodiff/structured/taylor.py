@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff.containers.trees import flatten_like, settled
+from autodiff.structured.freezing import frozen
 from autodiff.structured.series import expand
 from autodiff.transforms.calls import FlatCall, wraps
 from autodiff.transforms.jacobians import trace_call
@@ -30,7 +31,7 @@ def derivatives(f: Callable[..., Any], order: int) -> Callable[..., list[Any]]:
         call = FlatCall(f, (x, *args), kwargs, 0, False)
         direction = [] if v is None else flatten_like(v, call.structure, call.leaves, "the direction")
         graph, arguments = trace_call(call)[1:]
-        results = staged(_along_line, graph, [*arguments, *direction], len(call.leaves), order)
+        results = staged(_along_line, graph, [*arguments, *direction], len(call.leaves), order, two_forms=True)
         del arguments
         settled(results)
         return [call.result.unflatten(results[k :: order + 1]) for k in range(order + 1)]
@@ -40,7 +41,10 @@ def derivatives(f: Callable[..., Any], order: int) -> Callable[..., list[Any]]:
     return wrapper
 
 
-def _along_line(graph: Graph, arguments: Sequence[Tensor], count: int, order: int) -> list[Tensor]:
+def _along_line(
+    graph: Graph, arguments: Sequence[Tensor], count: int, order: int, careful: bool = True
+) -> list[Tensor]:
+    graph = frozen(graph, count) if careful else graph
     direction = arguments[graph.arity :] or [ops.ones_like(x) for x in arguments[:count]]
     series = [[x, *direction[index : index + 1]] for index, x in enumerate(arguments[: graph.arity])]
     return [x for result in expand(graph, series, order) for x in filled(result)]

@@ -86,7 +86,13 @@ def _in_own_dtype(function: Bound, a: np.ndarray) -> np.ndarray:
 @binder(SQRTM, LOGM, passes=100, host=True)
 def on_host(xp: Any, signature: Signature) -> Bound:
     function = _root if signature.schema is SQRTM else _logarithm
-    return _with_derivatives(np, signature, partial(_in_own_dtype, function), relative=True)
+    kernel = _with_derivatives(np, signature, partial(_in_own_dtype, function), relative=True)
+
+    def derivative(a: np.ndarray, *directions: np.ndarray) -> np.ndarray:
+        # At a singular matrix there is none, but LAPACK would put a small number in place of the zero.
+        return np.where((np.linalg.slogdet(a).sign == 0)[..., None, None], np.nan, kernel(a, *directions))
+
+    return derivative if len(signature.inputs) > 1 else kernel
 
 
 def _with_derivatives(xp: Any, signature: Signature, function: Bound, relative: bool = False) -> Bound:

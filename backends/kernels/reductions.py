@@ -128,6 +128,22 @@ def mean(xp: Any, signature: Signature) -> Bound:
     return lambda x: add(x) / size
 
 
+def _folded(xp: Any, combine: np.ufunc, signature: Signature, finish: Bound) -> Bound | None:
+    """XLA's CPU reduction along the last axis is not vectorised, so shorten that first. Slices may overlap."""
+    (type_,) = signature.inputs
+    if not (_is_large(signature) and type_.ndim - 1 in signature.attrs["axes"] and type_.shape[-1] > 32):
+        return None
+
+    def function(x: Array) -> Array:
+        while (size := x.shape[-1]) > 4:
+            width = -(-size // 8)
+            parts = [x[..., min(start, size - width) :][..., :width] for start in range(0, size, width)]
+            x = barrier(functools.reduce(getattr(xp, combine.__name__), parts))
+        return finish(x)
+
+    return function
+
+
 @binder("Max", "Min", backend=XLA)
 def max_or_min(xp: Any, signature: Signature) -> Bound:
     name, axes = signature.schema.name, signature.attrs["axes"]
@@ -137,7 +153,9 @@ def max_or_min(xp: Any, signature: Signature) -> Bound:
         # With its default options, as in an exported program, XLA can skip NaN.
         return xp.where(xp.any(xp.isnan(x), axes), xp.nan, result) if signature.type.kind == "f" else result
 
-    return by_platform(extremum, cpu=_by_slices(xp, _UFUNCS[name], signature))
+    return by_platform(
+        extremum, cpu=_by_slices(xp, _UFUNCS[name], signature) or _folded(xp, _UFUNCS[name], signature, extremum)
+    )
 
 
 @binder("ArgMax", "ArgMin", passes=2)

@@ -124,16 +124,16 @@ class BackwardPass:
         return gradients
 
     def record(
-        self, arguments: Sequence[Tensor], epochs: list[int], level: int = PLAIN, steep: bool = False
+        self, arguments: Sequence[Tensor], epochs: list[int], level: int = PLAIN, flat: int = NEVER
     ) -> list[Masked]:
         """Record the careful form op by op, telling interceptors whose rule is running.
 
         Args:
             epochs: the tape's, in order.
             level: MASKED, if the gradients' masks are wanted.
-            steep: the cotangents come through an op that `flat_points.is_steep`.
+            flat: the case of `flat_points` that the op has whose graph this differentiates.
         """
-        outer, arithmetic = thread.differentiating, _Recording(self.traits | STEEP * steep, epochs)
+        outer, arithmetic = thread.differentiating, _Recording(self.traits, epochs, flat)
         try:
             found = self._sweep(arithmetic, arguments, level)
         finally:
@@ -259,10 +259,14 @@ def _add_widely(emitter: SymbolicEmitter, a: Any, b: Any) -> Any:
 class _Careful(_Arithmetic):
     """The algebra with masks and flat points, and with users' rules, which run on Tensors."""
 
-    __slots__ = ()
+    __slots__ = ("outside",)
+
+    def __init__(self, emitter: CallEmitter, traits: int, outside: int = NEVER) -> None:
+        super().__init__(emitter, traits)
+        self.outside = outside
 
     def prepare(self, saved: dict[Any, Any], active: Sequence[tuple[Equation, Wanted]]) -> None:
-        self.saved, self.flat = saved, classify(active) if self.traits & STEEP else {}
+        self.saved, self.flat = saved, classify(active, self.outside) if self.traits & STEEP or self.outside else {}
 
     def seed(self, value: Any, mask: Any) -> Cotangent:
         return value, mask
@@ -291,8 +295,8 @@ class _Recording(_Careful):
 
     __slots__ = ("epochs",)
 
-    def __init__(self, traits: int, epochs: list[int]) -> None:
-        super().__init__(REPLAY, traits)
+    def __init__(self, traits: int, epochs: list[int], outside: int) -> None:
+        super().__init__(REPLAY, traits, outside)
         self.epochs = epochs
 
     def vjp(self, equation: Equation, wanted: Wanted, cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:

@@ -1,6 +1,9 @@
 """One step of the backward pass of a loop, for `Scan` and `While` alike."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from gradients.activity import over_steps, useful_inputs, varied_outputs
 from gradients.masks import Masked, carried
@@ -8,13 +11,22 @@ from gradients.registry import Op
 from gradients.reverse.tape import masked_pull_back
 from tape import ops
 from tape.ir.graph import Graph
-from tape.ir.types import HALVES, float32, type_of
+from tape.ir.types import HALVES, HOST, float32, type_of
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import replay
+
+FEW_STEPS = 4096
 
 
 def cotangents_of(op: Op, grads: Sequence[Tensor]) -> list[Masked | None]:
     return [Masked(grad, mask) if flag else None for grad, mask, flag in zip(grads, op.masks, op.arrived, strict=True)]
+
+
+def _summing_dtype(x: Tensor, steps: Any) -> np.dtype:
+    """The dtype in which a gradient's terms, one from each step, can be added without drifting."""
+    if x.type.inexact and x.device == HOST and not (type(steps) is int and steps <= FEW_STEPS):
+        return np.dtype(np.complex128 if x.type.kind == "c" else np.float64)
+    return float32 if x.dtype in HALVES else x.dtype
 
 
 class BackwardStep:
@@ -41,7 +53,7 @@ class BackwardStep:
         selects = any(inner.schema.selects or inner.graphs for inner in body.signatures())
         carries_masks = selects or any(self.has_mask) or any(x and x.mask is not None for x in seeds)
         self.masks = [carries_masks] * count + list(op.needs_masks[count:])
-        wide = [type_of(x.shape, float32 if x.dtype in HALVES else x.dtype, x.device) for x in op.inputs[end:]]
+        wide = [type_of(x.shape, _summing_dtype(x, op.attrs.get("length")), x.device) for x in op.inputs[end:]]
         totals = [
             Masked(ops.filled(0, t), ops.filled(0, t)) if need else None
             for t, need in zip(wide, op.needs[end:], strict=True)

@@ -8,6 +8,7 @@ from operator import attrgetter, is_not
 from typing import Any
 
 from gradients.flags import spread
+from gradients.flat_points import NEVER
 from gradients.masks import Masked
 from gradients.reverse.active_span import active_span
 from gradients.reverse.backward_pass import BackwardPass, GradientRequest, Segment, Target
@@ -122,14 +123,14 @@ class Tape(Listening):
         return gradients
 
     def masked_gradient(
-        self, targets: Sequence[Tensor], sources: Sequence[Tensor], cotangents: Seeds, level: int, steep: bool
+        self, targets: Sequence[Tensor], sources: Sequence[Tensor], cotangents: Seeds, level: int, flat: int
     ) -> list[Masked]:
         """`gradient`, as a part of a larger backward pass. See `BackwardPass.record`."""
         names, types = tuple(map(self.source_name, sources)), tuple(map(_type, sources))
         backward, arguments = self._backward_pass(targets, names, types, cotangents, self.segments, self.saved)
         epochs = list(self.epochs)
         self.release()
-        return backward.record(list(map(Tensor, arguments)), epochs, level, steep)
+        return backward.record(list(map(Tensor, arguments)), epochs, level, flat)
 
     def _backward_pass(
         self,
@@ -197,15 +198,15 @@ def masked_pull_back(
     needs: Sequence[bool],
     cotangents: Sequence[Masked | None],
     with_masks: bool,
-    steep: bool = False,
+    flat: int = NEVER,
 ) -> list[Any]:
-    """`pull_back`, from and to `Masked` values. `steep` says that an infinite slope may follow the function."""
+    """`pull_back`, from and to `Masked` values. `flat` says what may follow the function: see `flat_points`."""
     results, tape, sources = record_on_tape(
         with_others_fixed(function, arguments, needs), list(compress(arguments, needs))
     )
     arrived = [cotangent is not None for cotangent in cotangents]
     targets, seeds = list(compress(results, arrived)), list(compress(cotangents, arrived))
-    return spread(tape.masked_gradient(targets, sources, seeds, MASKED if with_masks else PLAIN, steep), needs)
+    return spread(tape.masked_gradient(targets, sources, seeds, MASKED if with_masks else PLAIN, flat), needs)
 
 
 def vjp_function(function: Function, needs: Sequence[bool], arrived: Sequence[bool]) -> Function:

@@ -130,7 +130,9 @@ def qr(op: Op, grad_q: Tensor, grad_r: Tensor) -> Tensor:
     grad = adjoint(triangular_solve(r, adjoint(grad_q + q @ (half + adjoint(half))), lower=False))
     # A column that depends on those before it leaves only rounding on the diagonal, and its part of `q` is arbitrary.
     sizes = ops.abs(ops.stop_gradient(r))
-    deficient = ops.any((depth(r) == 0) & (sizes <= resolution(r.dtype) * ops.sum(sizes, -2, keepdims=True)), (-2, -1))
+    floor = resolution(r.dtype) * ops.sum(sizes, -2, keepdims=True)
+    floor = floor + precision(r.dtype) * ops.sum(sizes, (-2, -1), keepdims=True)
+    deficient = ops.any((depth(r) == 0) & (sizes <= floor), (-2, -1))
     grad = ops.concat([grad, *beyond], -1) if beyond else grad
     return grad * per_matrix(ops.where(deficient, nan, ops.filled(1, grad.type.with_shape(()))))
 

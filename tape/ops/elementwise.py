@@ -43,7 +43,8 @@ log1p = function("log1p", "Log1p", "`log(1 + x)`, accurate near 0.", domain=[(-1
 logaddexp = function("logaddexp", "LogAddExp", "`log(exp(x) + exp(y))`, without overflow.", 2, accepts="f")
 logaddexp2 = function("logaddexp2", "LogAddExp2", "`log2(2 ** x + 2 ** y)`, without overflow.", 2, accepts="f")
 sqrt = named(unary(SQRT), "sqrt", "The square root.")
-cbrt = function("cbrt", "Cbrt", "The real cube root.", accepts="f", domain=POSITIVE)
+CBRT = elementwise("Cbrt", 1, floating, accepts="f", domain=POSITIVE)
+cbrt = named(unary(CBRT), "cbrt", "The real cube root.")
 HYPOT = elementwise("Hypot", 2, floating, accepts="f")
 hypot = named(binary(HYPOT), "hypot", "`sqrt(x**2 + y**2)`, without overflow. Its gradient at 0 is 0.")
 

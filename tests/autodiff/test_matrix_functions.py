@@ -89,6 +89,7 @@ def test_values_of_general_matrices(backend):
         for found, expected in zip(linalg.polar(x, side), scipy.linalg.polar(x, side), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-12)
     assert np.isnan(linalg.sqrtm(-np.eye(2)).numpy()).all() and np.isnan(linalg.logm(np.zeros((2, 2))).numpy()).all()
+    assert np.isnan(ad.grad(lambda a: ad.sum(linalg.sqrtm(a)))(np.diag([0.0, 1])).numpy()).all()
     np.testing.assert_allclose(linalg.sqrtm(-np.eye(2) + 0j), 1j * np.eye(2))
     np.testing.assert_allclose(linalg.sqrtm(with_spectrum(0, 0, 1, 4)), with_spectrum(0, 0, 1, 2), atol=1e-7)
 

@@ -65,6 +65,12 @@ def test_the_curvature_of_a_distance_between_squares_is_not_cancelled():
             assert np.isnan(hessian[0, 0].item()) or hessian[0, 0] == 2
 
 
+def test_the_weights_of_a_distance_may_be_differentiated_too():
+    for f in (lambda p: ad.sqrt(ad.sum(p[2] * p[:2] * p[:2])), lambda p: ad.sqrt(p[:2] @ (W * p[2]) @ p[:2])):
+        for gradient in gradients(f, np.array([0.0, 0, 1])):
+            assert gradient.tolist() == [0, 0, 0]
+
+
 def test_a_matern_kernel_is_differentiable_by_its_length_scales():
     points = np.array([[0.0, 1], [2, 3], [0, 1]])
     squares = (points[:, None] - points) ** 2
@@ -87,8 +93,10 @@ def test_the_gradient_through_adam_with_a_weight_that_gets_no_gradient():
         assert np.isfinite(gradient[0].item()) and gradient[1] == 1
 
 
-def test_what_is_not_flat_keeps_its_infinity_or_nan():
-    for f in (lambda x: ad.sqrt(x) ** 2, lambda x: ad.sqrt(x) * ad.sqrt(x), lambda x: ad.cbrt(x * x * x), ad.sqrt):
+@pytest.mark.parametrize("wrap", [lambda f: f, ad.checkpoint])
+def test_what_is_not_flat_keeps_its_infinity_or_nan(wrap):
+    cube = wrap(lambda x: x * x * x)
+    for f in (lambda x: ad.sqrt(x) ** 2, lambda x: ad.sqrt(x) * ad.sqrt(x), lambda x: ad.cbrt(cube(x)), ad.sqrt):
         for gradient in gradients(f, 0.0):
             assert not np.isfinite(gradient.item())
     assert ad.grad(lambda x: ad.sqrt(x[0] * x[1]))(np.array([0.0, 1])).tolist() == [np.inf, 0]

@@ -84,6 +84,12 @@ def test_a_narrow_weight_that_is_used_often_gets_all_its_gradient(dtype):
         assert gradient.dtype == dtype and gradient.tolist() == [count, count]
 
 
+def test_the_terms_of_a_long_scan_do_not_drift():
+    total = lambda w: ad.mean(ad.scan(lambda _, x: (_, w * x), 0.0, np.full(1_000_000, 0.7, np.float32))[1])
+    with ad.execution("xla"):
+        np.testing.assert_allclose(ad.grad(total)(np.float32(1)), 0.7, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("shape", "axes"), [((300_001, 2), (0,)), ((2, 300_001, 3), (1,)), ((700, 2, 600), (0, 2)), ((500, 500, 3), (0, 1))]
 )

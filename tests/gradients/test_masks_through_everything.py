@@ -150,3 +150,10 @@ def test_a_sparse_jacobian_with_an_infinite_entry(on_numpy):
     f = lambda x: ad.log(x[1:]) + x[:-1] ** 2
     x = np.array([1.0, 0, 2, 4])
     assert ad.sparse_jacobian(f)(x).toarray().tolist() == [[2, np.inf, 0, 0], [0, 0, 0.5, 0], [0, 0, 4, 0.25]]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ad.jit])
+def test_taylor_mode_and_the_laplacian_give_zero_for_what_a_selection_left_out(wrap, on_numpy):
+    f, x = lambda x: ad.sum(ad.sqrt(ad.nn.relu(x) * 4)), np.array([-1.0, 4])
+    close(wrap(ad.derivatives(f, 3))(x), [4, 1 / 2, -1 / 16, 3 / 128])
+    close(wrap(ad.laplacian(f))(x), -1 / 16)
