@@ -18,7 +18,7 @@ from tape.ir import schema
 from tape.ir.graph import Graph, Node, extract, needed
 from tape.ir.schema import INPUTS, input_node
 from tape.ir.types import Type
-from tape.ops.powers import GraphListener
+from tape.ops.powers import GraphListener, with_smooth_squares
 from tape.recorder.listeners import Span
 from tape.recorder.listening import Listening
 from tape.recorder.log import thread
@@ -165,7 +165,8 @@ def staged(
     if found is None:
 
         def traced(**form: bool) -> Graph:
-            return graph_of(lambda *inputs: transform(graph, inputs, *options, **form), types)
+            source = graph if form else with_smooth_squares(graph)
+            return graph_of(lambda *inputs: transform(source, inputs, *options, **form), types)
 
         first = has_pure_rules(graph) and (traced(careful=False) if is_lazy else traced())
         found = TwoForms(first, traced) if is_lazy and first else first

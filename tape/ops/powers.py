@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from tape.errors import user_line
+from tape.ir.graph import Graph, Node
 from tape.ir.schema import Schema
 from tape.ops.arithmetic import ABS, CAST, DIV, INTEGER_POW, MUL, POW, SQRT, imag, real, where
 from tape.ops.elementwise import HYPOT
@@ -18,10 +19,13 @@ from tape.ops.singularities import remainder_of_order
 from tape.recorder.listeners import Listener
 from tape.recorder.log import thread
 from tape.recorder.record import apply, as_tensor, unary
+from tape.recorder.replay import REPLAY
 from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import graph_of
 
 __all__ = ["pow"]
 
+_LENGTHS = (ABS, HYPOT, NORM)
 MAX_DEPTH = 4  # how many scalings, casts and reshapes may lie between a length and its power
 
 _WHOLE_POWERS = {exponent: unary(INTEGER_POW, exponent=exponent) for exponent in range(-4, 5)}
@@ -72,12 +76,12 @@ def _without_root(x: Tensor, power: int, depth: int) -> Tensor | None:
         return None
     op, *positions = log.nodes[value.position]
     schema: Schema = op.schema
-    if schema not in (ABS, HYPOT, NORM, CAST, RESHAPE, MUL, DIV) or op.attrs.get("p", 2) != 2:
+    if schema not in (*_LENGTHS, CAST, RESHAPE, MUL, DIV) or op.attrs.get("p", 2) != 2:
         return None
     operands = [Tensor(log.values[position]) for position in positions]
     if not any(y.type.inexact for y in operands):
         return None
-    if schema in (ABS, HYPOT, NORM):
+    if schema in _LENGTHS:
         parts = [real(operands[0]), imag(operands[0])] if operands[0].type.kind == "c" else operands
         first, *others = [part * part if power == 2 else part for part in parts]
         return sum_(first, op.attrs["axes"]) if schema is NORM else first + others[0] if others else first
@@ -88,3 +92,20 @@ def _without_root(x: Tensor, power: int, depth: int) -> Tensor | None:
                 inner = apply(schema, inner, *scale, **op.attrs)
             return inner
     return None
+
+
+class _Squarer:
+    """An emitter that records each square with `pow`."""
+
+    def add(self, node: Node) -> Any:
+        op, *operands = node
+        is_square = op.attrs["exponent"] == 2 if op.schema is INTEGER_POW else op.schema is MUL and node[1] is node[2]
+        return pow(operands[0], 2) if is_square and op.type.kind == "f" else REPLAY.add(node)
+
+
+def with_smooth_squares(graph: Graph) -> Graph:
+    """A graph in which `r * r` is treated as `r ** 2` is, and so is a square whose length had been computed already."""
+    schemas = {node[0].schema for node in graph.body}
+    if schemas.isdisjoint(_LENGTHS) or schemas.isdisjoint((MUL, INTEGER_POW)):
+        return graph
+    return graph_of(lambda *inputs: graph.emit(_Squarer(), inputs), graph.input_types)

@@ -120,6 +120,8 @@ def test_powers_of_a_length_have_their_curvature_at_the_origin(name):
         for hessian in hessians(f, ZERO):
             np.testing.assert_allclose(hessian, factor * form, atol=1e-15)
         assert ad.laplacian(f)(ZERO).item() == pytest.approx(factor * np.trace(form))
+    np.testing.assert_allclose(ad.hessian(lambda x: ad.sum((r := length(x)) * r))(ZERO), 2 * form, atol=1e-15)
+    np.testing.assert_allclose(ad.hvp(lambda x: ad.sum((r := length(x)) * r))(ZERO, W[0]), 2 * form @ W[0], atol=1e-15)
     for other, factor in [(ad.cos, -1), (lambda r: r * r, 2)]:
         for hessian in hessians(lambda x: ad.sum(other(length(x))), ZERO):
             assert np.all(np.isnan(hessian.numpy()) | np.isclose(hessian.numpy(), factor * form))
