@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from types import FrameType, FunctionType
 
 from autodiff.dispatch.mirrors import PREFIX, defines
+from autodiff.dispatch.refusals import is_live
 from tape.errors import GradientError
 from tape.packages import OUR_FOLDERS
+from tape.recorder.tensor import Tensor
 
 _PACKAGES = ("numpy", "scipy")
 _IMPORTS = (
@@ -45,7 +47,9 @@ def _public_names(frame: FrameType) -> Iterator[tuple[str, str]]:
     # A decorator's frame has the function itself in its closure.
     wrapped = [f for name in code.co_freevars if isinstance(f := variables.get(name), FunctionType)]
     candidates = [(f.__module__, f.__name__, "") for f in wrapped] + [(frame.f_globals["__name__"], code.co_name, "")]
-    if "self" in variables:
+    if isinstance(getattr(variables.get("self"), "__name__", None), str):  # an object that stands for a function
+        candidates = [(type(variables["self"]).__module__, variables["self"].__name__, "")]
+    elif "self" in variables:
         kind, method = type(variables["self"]), "" if code.co_name.startswith("_") else f".{code.co_name}"
         instance = kind.__name__.removesuffix("_frozen").removesuffix("_gen")  # as SciPy names its distributions
         instance = getattr(getattr(variables["self"], "dist", None), "name", instance)
@@ -64,6 +68,21 @@ def conversion_advice() -> str:
         return "A masked array cannot hold a gradient: use x.filled(value), and ad.where(x.mask, ...). "
     called = next((found for frame in reversed(frames) for found in _public_names(frame)), None)
     return _IMPORTS if called is None else f"A tape cannot follow {'.'.join(called)}: {remedy(*called)} "
+
+
+def refuse_scipy_formulas(x: Tensor) -> None:
+    """Keep a tensor that may need a gradient from SciPy's own Array API code, which SCIPY_ARRAY_API=1 turns on.
+
+    That code branches at special values, such as a weight of 0 in `logsumexp`, where a slope would then be wrong.
+    """
+    if not (x.type.inexact and is_live(x)):
+        return
+    callers = [frame.f_globals["__name__"] for frame in _library_frames()]
+    # The elementwise functions of that one module only look up ours, in `ad.special`.
+    if callers and callers[-1].startswith("scipy.") and callers[-1] != "scipy.special._support_alternative_backends":
+        raise GradientError(
+            f"SciPy's own code could give a wrong gradient for a tensor. {conversion_advice()}".rstrip()
+        )
 
 
 def explain_assignment(error: BaseException) -> None:

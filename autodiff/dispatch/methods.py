@@ -10,6 +10,7 @@ from autodiff import arrays, dispatch
 from autodiff.arrays import shapes
 from autodiff.arrays.dlpack import dlpack, dlpack_device
 from autodiff.arrays.writing import write
+from autodiff.dispatch.advice import refuse_scipy_formulas
 from tape import ops
 from tape.ops.aliasing import like
 from tape.recorder.tensor import Tensor, implement
@@ -82,6 +83,7 @@ def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> M
     """The Array API namespace, which is `autodiff`."""
     if api_version is not None and api_version not in API_VERSIONS:
         raise ValueError(f"the Array API revision must be one of {', '.join(API_VERSIONS)}, not {api_version!r}")
+    refuse_scipy_formulas(self)
     return autodiff
 
 

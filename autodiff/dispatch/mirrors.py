@@ -128,8 +128,10 @@ def reimported(module: ModuleType, **replacements: Any) -> SimpleNamespace:
     for key, item in vars(module).items():
         if isinstance(item, ModuleType) and item.__name__ in ("numpy", "numpy.linalg", "scipy.special"):
             table[key] = importlib.import_module(PREFIX + item.__name__)
-        elif isinstance(item, FunctionType) and item.__globals__ is vars(module):
-            table[key] = with_globals(item, table)
+        elif inspect.isroutine(item):
+            code = item if isinstance(item, FunctionType) else inspect.unwrap(item)  # past NumPy's dispatch
+            if isinstance(code, FunctionType) and code.__globals__ is vars(module):
+                table[key] = with_globals(code, table)
     table.update(replacements)
     return SimpleNamespace(**table, __globals__=table)
 

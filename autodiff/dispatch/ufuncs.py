@@ -1,6 +1,7 @@
 """`__array_ufunc__`: NumPy's and SciPy's ufuncs, their methods and their options. They always give Tensors."""
 
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,8 @@ def _counterparts() -> dict[np.ufunc, Function]:
     return {
         ufunc: getattr(ours, name)
         for theirs, ours in pairs
-        for name, ufunc in vars(theirs).items()
-        if isinstance(ufunc, np.ufunc) and hasattr(ours, name)
+        for name, item in vars(theirs).items()
+        if hasattr(ours, name) and isinstance(ufunc := inspect.unwrap(item), np.ufunc)  # SCIPY_ARRAY_API wraps some
     }
 
 

@@ -1,5 +1,6 @@
 """`scipy.special` with Tensors."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from autodiff.dispatch.mirrors import mirror, stands_for
 
 def _counterpart(name: str) -> Any:
     theirs = getattr(scipy.special, name)
-    if isinstance(theirs, np.ufunc):
-        return Ufunc(theirs, adopts=False)
+    if isinstance(ufunc := inspect.unwrap(theirs), np.ufunc):  # SCIPY_ARRAY_API wraps some
+        return Ufunc(ufunc, adopts=False)
     return stands_for(theirs)(getattr(autodiff.special, name))
 
 

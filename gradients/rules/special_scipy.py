@@ -105,7 +105,7 @@ def _spherical(name: str) -> Callable[..., Slopes]:
 
 
 def _expn(y: Tensor, n: Tensor, x: Tensor) -> Slopes:
-    return None, -ops.where(n == 0, y * (1 + 1 / x), special("expn", n - 1, x))
+    return None, -ops.where(n < 1, y * (1 + 1 / x), special("expn", n - 1, x))
 
 
 def _spence(y: Tensor, x: Tensor) -> Slopes:

@@ -9,6 +9,7 @@ from tape.ir.attrs import MAX_ORDER, Attr
 from tape.ir.schema import Bounds, Draw, Schema
 from tape.ir.types import Type, complex64
 from tape.ops.arithmetic import where
+from tape.ops.elementwise import trunc
 from tape.ops.kinds import DtypeRule, elementwise, floating
 from tape.ops.nn import real_floating
 from tape.recorder.record import apply
@@ -71,7 +72,7 @@ def scipy_special(function: str, *operands: Any) -> Any:
 
 def spherical_slope(function: str, n: Tensor, x: Tensor) -> Tensor:
     """The derivative of a spherical Bessel function, in a form that is smooth at 0."""
-    below, above = SPHERICAL[function]
+    (below, above), n = SPHERICAL[function], trunc(n)
     lower = where(n == 0, 0, n * scipy_special(function, n - 1, x))
     return (below * lower + above * (n + 1) * scipy_special(function, n + 1, x)) / (2 * n + 1)
 

@@ -69,12 +69,12 @@ class _Series(HoldsTensors):
         return (series, result[1]) if full else series
 
 
-def mirror_basis(table: dict[str, Any], prefix: str, class_name: str) -> None:
+def mirror_basis(table: dict[str, Any], prefix: str, class_name: str, *others: str) -> None:
     """Fill the globals of the mirror of one basis, whose functions' names start with `prefix`."""
     library = importlib.import_module(table["__name__"].removeprefix(PREFIX))
     copy = reimported(library, pu=_utilities)
     setattr(copy, prefix + "fit", functools.partial(_fit, getattr(copy, prefix + "vander")))
-    names = [prefix + suffix for suffix in _SUFFIXES]
+    names = [prefix + suffix for suffix in (*_SUFFIXES, *others)]
     table.update({name: numpy_function(getattr(library, name), getattr(copy, name)) for name in names})
     methods = {f"_{suffix}": staticmethod(table[prefix + suffix]) for suffix in ("val", "der", "int", "fit")}
     theirs = getattr(library, class_name)

@@ -2,4 +2,4 @@
 
 from autodiff.numpy.polynomial._series import mirror_basis
 
-mirror_basis(globals(), "poly", "Polynomial")
+mirror_basis(globals(), "poly", "Polynomial", "valfromroots")

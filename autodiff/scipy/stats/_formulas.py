@@ -8,10 +8,12 @@ from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import scipy.special
 from scipy.stats import rv_continuous, rv_discrete
 
 from autodiff import arrays
-from autodiff.dispatch.mirrors import reimported, with_globals
+from autodiff.dispatch.mirrors import DEFINED, reimported, with_globals
+from autodiff.scipy import special
 from autodiff.scipy.stats._replacements import GENERIC, REPLACEMENTS, unsupported
 from tape import ops
 from tape.recorder.tensor import Tensor
@@ -48,7 +50,9 @@ def _globals_of(module: str) -> dict[str, Any]:
     branching = {"xpx": SimpleNamespace(apply_where=_apply_where), "_lazywhere": _lazywhere, "_lazyselect": _lazyselect}
     table = vars(sys.modules[module])
     families = {name: _Relative(item) for name, item in table.items() if isinstance(item, rv_continuous | rv_discrete)}
-    return reimported(sys.modules[module], **branching, **families).__globals__
+    ours = {id(getattr(scipy.special, name)): getattr(special, name) for name in DEFINED["scipy.special"]}
+    functions = {name: ours[id(item)] for name, item in table.items() if id(item) in ours}
+    return reimported(sys.modules[module], **branching, **families, **functions).__globals__
 
 
 @functools.cache

@@ -1,13 +1,12 @@
 """Statistics of samples: moments, means, spreads, correlations and tests."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from math import inf, log, nan, pi
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.special
 import scipy.stats
+from jax import tree_util
 
 from autodiff import arrays, linalg, special
 from autodiff.arrays.operands import along, inexact
@@ -156,34 +155,32 @@ def entropy(pk: Any, qk: Any = None, base: Any = None, axis: Any = 0, *, keepdim
     return ops.sum(terms, axis, keepdims=keepdims) / (1 if base is None else log(base))
 
 
-class _Result:
-    """A result that unpacks as SciPy's does: into all its fields but the last."""
+class _Result(tuple):
+    """A tuple of named fields. As in SciPy, the last one is an attribute only."""
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(list(vars(self).values())[:-1])
+    fields: tuple[str, ...]
 
-    def __len__(self) -> int:
-        return len(vars(self)) - 1
+    def __init_subclass__(cls) -> None:
+        tree_util.register_pytree_node(cls, lambda self: (self.__getnewargs__(), ()), lambda _, values: cls(*values))
 
-    def __getitem__(self, index: Any) -> Any:
-        return tuple(self)[index]
+    def __new__(cls, *values: Any) -> Self:
+        self = super().__new__(cls, values[:-1])
+        vars(self).update(zip(cls.fields, values, strict=True))
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self.fields)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self.fields)})"
 
 
-@dataclass
 class LinregressResult(_Result):
-    slope: Any
-    intercept: Any
-    rvalue: Any
-    pvalue: Any
-    stderr: Any
-    intercept_stderr: Any
+    fields = ("slope", "intercept", "rvalue", "pvalue", "stderr", "intercept_stderr")
 
 
-@dataclass
 class TtestResult(_Result):
-    statistic: Any
-    pvalue: Any
-    df: Any
+    fields = ("statistic", "pvalue", "df")
 
 
 class PearsonRResult(NamedTuple):
@@ -221,7 +218,7 @@ def pearsonr(x: Any, y: Any, *, alternative: str = "two-sided", axis: Any = 0) -
 
 
 @stands_for(scipy.stats.linregress)
-def linregress(x: Any, y: Any, alternative: str = "two-sided", *, axis: int = 0) -> LinregressResult:
+def linregress(x: Any, y: Any, alternative: str = "two-sided", *, axis: int = 0) -> Any:
     """The line that fits by least squares, with its statistics."""
     x, y = arrays.broadcast_arrays(inexact(x), inexact(y))
     (r, pvalue), df, spread = _correlation(x, y, axis, alternative), x.shape[axis] - 2, arrays.var(x, axis)
@@ -235,26 +232,26 @@ def linregress(x: Any, y: Any, alternative: str = "two-sided", *, axis: int = 0)
     return LinregressResult(slope, intercept, r, pvalue, stderr, stderr * ops.sqrt(arrays.mean(x * x, axis)))
 
 
-def _ttest(difference: Tensor, variance: Tensor, df: Any, alternative: str) -> TtestResult:
+def _ttest(difference: Tensor, variance: Tensor, df: Any, alternative: str) -> Any:
     t = difference / ops.sqrt(variance)
     return TtestResult(t, _pvalue(t, df, alternative), df)
 
 
 @stands_for(scipy.stats.ttest_1samp)
-def ttest_1samp(a: Any, popmean: Any, axis: Any = 0, *, alternative: str = "two-sided") -> TtestResult:
+def ttest_1samp(a: Any, popmean: Any, axis: Any = 0, *, alternative: str = "two-sided") -> Any:
     """Student's test of whether a sample's mean is `popmean`."""
     a = inexact(a) - popmean
     return _ttest(arrays.mean(a, axis), sem(a, axis) ** 2, _count(a, axis) - 1, alternative)
 
 
 @stands_for(scipy.stats.ttest_rel)
-def ttest_rel(a: Any, b: Any, axis: Any = 0, *, alternative: str = "two-sided") -> TtestResult:
+def ttest_rel(a: Any, b: Any, axis: Any = 0, *, alternative: str = "two-sided") -> Any:
     """Student's test of whether paired samples have the same mean."""
     return ttest_1samp(ops.subtract(a, b), 0, axis, alternative=alternative)
 
 
 @stands_for(scipy.stats.ttest_ind)
-def ttest_ind(a: Any, b: Any, *, axis: Any = 0, equal_var: bool = True, alternative: str = "two-sided") -> TtestResult:
+def ttest_ind(a: Any, b: Any, *, axis: Any = 0, equal_var: bool = True, alternative: str = "two-sided") -> Any:
     """Student's test, or Welch's, of whether independent samples have the same mean."""
     (m, u), (n, v) = ((_count(inexact(x), axis), sem(inexact(x), axis) ** 2) for x in (a, b))
     if equal_var:
