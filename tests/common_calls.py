@@ -88,3 +88,11 @@ CALLS = {
     "numpy": NUMPY, "stats": STATS, "special": SPECIAL, "integrate": INTEGRATE, "sparse": SPARSE, "linalg": LINALG,
     "optimize": OPTIMIZE, "interpolate": INTERPOLATE, "signal, ndimage, fft": SIGNALS, "spatial": SPATIAL,
 }  # fmt: skip
+REFUSED = [
+    lines
+    for calls in CALLS.values()
+    for lines in calls
+    if lines.startswith(
+        ("stats.ncx2", "stats.wasserstein", "special.sph_harm", "interpolate.griddata", "interpolate.RBF")
+    )
+]

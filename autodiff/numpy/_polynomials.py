@@ -11,7 +11,7 @@ from autodiff import arrays, linalg
 from autodiff.arrays.operands import inexact
 from autodiff.dispatch.counterparts import numpy_function
 from autodiff.dispatch.refusals import HoldsTensors, followed, is_live
-from autodiff.numpy.linalg import eigvals
+from autodiff.numpy.linalg import all_real
 from tape import ops
 from tape.errors import TraceError
 from tape.recorder.log import thread
@@ -63,7 +63,8 @@ def _roots(p: Any) -> Tensor:
     if degree < 1:
         return arrays.zeros(0)
     companion = ops.concat([-p[None, first + 1 :] / p[first], arrays.eye(degree - 1, degree, dtype=p.dtype)])
-    found = eigvals(companion)
+    found = linalg.eigvals(companion)
+    found = ops.real(found) if all_real(companion, found) else found
     if first and followed(p):  # Newton's steps bring in the derivatives by the leading zeros, up to the third
         for _ in range(2):
             step = arrays.polyval(p, found) / arrays.polyval(arrays.polyder(p), found)

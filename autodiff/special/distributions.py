@@ -44,13 +44,14 @@ def chdtri(v: Any, p: Any, /) -> Tensor:
 def fdtr(dfn: Any, dfd: Any, x: Any, /) -> Tensor:
     """The F distribution function."""
     dfn, dfd, x = floats(dfn, dfd, x)
-    return ops.betainc(dfn / 2, dfd / 2, ops.where(ops.isinf(x), ops.sign(x), dfn * x / (dfd + dfn * x)))
+    share = ops.where(ops.isinf(x), ops.sign(x), dfn * x / (dfd + dfn * x))
+    return ops.where((dfn > 0) & (dfd > 0) & (x >= 0), ops.betainc(dfn / 2, dfd / 2, share), nan)
 
 
 def fdtrc(dfn: Any, dfd: Any, x: Any, /) -> Tensor:
     """`1 - fdtr(dfn, dfd, x)`."""
     dfn, dfd, x = floats(dfn, dfd, x)
-    return ops.betainc(dfd / 2, dfn / 2, dfd / (dfd + dfn * x))
+    return ops.where((dfn > 0) & (dfd > 0) & (x >= 0), ops.betainc(dfd / 2, dfn / 2, dfd / (dfd + dfn * x)), nan)
 
 
 def fdtri(dfn: Any, dfd: Any, p: Any, /) -> Tensor:
@@ -61,12 +62,14 @@ def fdtri(dfn: Any, dfd: Any, p: Any, /) -> Tensor:
 
 def gdtr(a: Any, b: Any, x: Any, /) -> Tensor:
     """The gamma distribution function of rate `a` and shape `b`."""
-    return ops.gammainc(b, ops.multiply(a, x))
+    a, x = floats(a, x)
+    return ops.where(x < 0, nan, ops.gammainc(b, a * x))
 
 
 def gdtrc(a: Any, b: Any, x: Any, /) -> Tensor:
     """`1 - gdtr(a, b, x)`."""
-    return ops.gammaincc(b, ops.multiply(a, x))
+    a, x = floats(a, x)
+    return ops.where(x < 0, nan, ops.gammaincc(b, a * x))
 
 
 def pdtr(k: Any, m: Any, /) -> Tensor:
@@ -85,14 +88,15 @@ def bdtr(k: Any, n: Any, p: Any, /) -> Tensor:
     """The binomial distribution function."""
     k, n, p = floats(k, n, p)
     k, n = ops.floor(k), ops.floor(n)
-    return ops.where((k < 0) | (k > n), nan, ops.where(k == n, 1, betaincc(k + 1, n - k, p)))
+    return ops.where((k < 0) | (k > n) | (p < 0) | (p > 1), nan, ops.where(k == n, 1, betaincc(k + 1, n - k, p)))
 
 
 def bdtrc(k: Any, n: Any, p: Any, /) -> Tensor:
     """`1 - bdtr(k, n, p)`."""
     k, n, p = floats(k, n, p)
     k, n = ops.floor(k), ops.floor(n)
-    return ops.where(k > n, nan, ops.where(k < 0, 1, ops.where(k == n, 0, ops.betainc(k + 1, n - k, p))))
+    tail = ops.where(k < 0, 1, ops.where(k == n, 0, ops.betainc(k + 1, n - k, p)))
+    return ops.where((k > n) | (p < 0) | (p > 1), nan, tail)
 
 
 def log1p_over(x: Any, rate: Any) -> Tensor:

@@ -13,7 +13,7 @@ from tape.recorder.tensor import Tensor
 
 __all__ = [
     "airy", "binom", "comb", "cosm1", "dawsn", "ellipe", "ellipeinc", "ellipj", "ellipk", "ellipkinc", "ellipkm1",
-    "erfi", "exp1", "expi", "expn", "factorial", "fresnel", "hankel1", "hankel2", "hyp0f1", "hyp1f1", "hyp2f1", "ivp",
+    "erfi", "exp1", "expi", "expn", "factorial", "fresnel", "hyp0f1", "hyp1f1", "hyp2f1", "ivp",
     "jvp", "kvp", "lambertw", "loggamma", "poch", "powm1", "shichi", "sici", "spence", "spherical_in", "spherical_jn",
     "spherical_kn", "spherical_yn", "voigt_profile", "wofz", "yvp",
 ]  # fmt: skip
@@ -103,16 +103,6 @@ def powm1(x: Any, y: Any, /) -> Tensor:
     x, y = floats(x, y)
     power = y * ops.log(x)
     return ops.where(abs(power) < 1, power * exprel(power), x**y - 1)
-
-
-def hankel1(v: Any, x: Any, /) -> Tensor:
-    """`jv(v, x) + 1j * yv(v, x)`, for positive `x`."""
-    return ops.jv(v, x) + 1j * ops.yv(v, x)
-
-
-def hankel2(v: Any, x: Any, /) -> Tensor:
-    """`jv(v, x) - 1j * yv(v, x)`, for positive `x`."""
-    return ops.conj(hankel1(v, x))
 
 
 def _derivatives(bessel: Callable[[Any, Any], Tensor], below: int, above: int) -> Callable[..., Tensor]:

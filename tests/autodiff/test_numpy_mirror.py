@@ -108,3 +108,24 @@ def test_integers_can_be_filled_in_a_trace():
         return places
 
     assert ad.vmap(largest)(numpy.eye(2)[None]).tolist() == [[0, 1]]
+
+
+def test_a_whole_script_needs_only_its_imports_changed():
+    check(
+        """
+import pandas
+frame = pandas.DataFrame({"t": Q, "group": list("abaab"), "seen": Q < 0.7})
+effects, total = dict(zip(np.unique(frame.group), x[:2])), 0
+for name, part in frame.groupby("group"):
+    life = stats.weibull_min(1 + x[2], scale=np.exp(effects[name]))
+    total += np.sum(np.where(part.seen, life.logpdf(part.t), life.logsf(part.t)))
+grid = np.linspace(0, 1, 9)
+u, kappa, history = np.sin(np.pi * grid), interpolate.interp1d(T, x, "cubic")(grid), np.empty((3, 9))
+for n in range(3):
+    u[1:-1] += 0.1 * np.diff(kappa[1:] * np.diff(u))
+    history[n] = u
+K = np.exp(-spatial.distance.cdist(history, history))
+K[np.diag_indices_from(K)] += x[5]
+total + stats.multivariate_normal(np.zeros(3), K).logpdf(history[:, 4])
+"""
+    )

@@ -173,7 +173,7 @@ def test_special_functions_match_scipy(backend):
     checks = []
     for name in ad.special.__all__:
         theirs = getattr(scipy.special, name)
-        if isinstance(theirs, np.ufunc):
+        if isinstance(theirs, np.ufunc) and name in ad.special.basic.__all__:
             values = np.array([0.1, 0.7, 2.5, 31.3, -0.4] if name in FINITE_ONLY else FLOATS)
             inputs = [x.ravel() for x in np.meshgrid(*[values] * theirs.nin)]
             checks.append((name, getattr(ad.special, name)(*inputs), theirs(*inputs)))

@@ -15,6 +15,8 @@ from autodiff.dispatch.refusals import holds_tensors, is_live, on_values, refusa
 from autodiff.scipy._objects import StandIn, kept
 from tape import ops
 from tape.ir.types import float64
+from tape.ops.linalg_ties import GUARD
+from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 
 __all__ = ["Rotation", "Slerp"]
@@ -245,8 +247,7 @@ class Rotation(StandIn):
         )
         stacked = ops.stack(angles[::-1] if intrinsic else angles, -1)
         stacked = ops.where(abs(stacked) > pi, stacked - 2 * pi * ops.sign(stacked), stacked)
-        moved = ops.sum(quat - ops.stop_gradient(quat), -1, keepdims=True)
-        stacked = stacked + _undefined_slope(moved, (at_zero | at_pi)[..., None])
+        stacked = apply(GUARD, stacked, (at_zero | at_pi)[..., None], order=1)
         return stacked * (180 / pi) if degrees else stacked
 
     @_method
@@ -320,11 +321,6 @@ class Rotation(StandIn):
 def _rotated(quat: Tensor, vectors: Any) -> Tensor:
     twice = 2 * linalg.cross(quat[..., :3], vectors)
     return vectors + quat[..., 3:] * twice + linalg.cross(quat[..., :3], twice)
-
-
-def _undefined_slope(zero: Tensor, flags: Tensor) -> Tensor:
-    """0, with a derivative that is NaN where a flag is set."""
-    return ops.where(flags, ops.sqrt(zero * zero), 0)
 
 
 class Slerp:

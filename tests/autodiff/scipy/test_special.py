@@ -26,7 +26,7 @@ CASES = [
     "special.kv(9 * x[0] * (T - 0.2), 3 * x), special.kve(x, 90 * x[0])",
     "[f(K[:4], 3 * x[:4] + 2, d) for d in (False, True) for f in (special.spherical_jn, special.spherical_yn)]",
     "special.spherical_in(2, x), special.spherical_kn(1, x, derivative=True), special.spherical_jn(1, x - 0.31)",
-    "special.jvp(1, x), special.yvp(0, x, 2), special.ivp(2, x, 3), special.kvp(x[0], x), special.hankel2(1, x)",
+    "special.jvp(1, x), special.yvp(0, x, 2), special.ivp(2, x, 3), special.kvp(x[0], x)",
     "special.eval_legendre(K, x), special.eval_chebyt(5, x), special.eval_chebyu(3, x), special.eval_sh_legendre(2, x)",
     "special.eval_hermite(3, x), special.eval_hermitenorm(K, x), special.eval_laguerre(4, x), special.legendre(3)(x)",
     "special.eval_jacobi(K, x[0], x[1], x), special.eval_gegenbauer(4, x[0], x), special.eval_genlaguerre(3, x[0], x)",
@@ -62,6 +62,19 @@ def test_slopes_are_accurate_at_hard_points(ours, exact, points):
             ]
             actual = ad.grad(lambda p: ours(*p))(np.array(point))
             np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-15 * np.abs(expected).max())
+
+
+def test_values_are_scipys_at_the_edges_of_each_domain():
+    """SciPy's own functions may not return at extreme values, so these are moderate."""
+    values, checks = np.array([0.0, 0.3, 1.0, 2.5, 7.0, -0.4]), []
+    for name in {*ad.special.__all__} - {*ad.special.basic.__all__}:
+        if isinstance(theirs := getattr(scipy.special, name), np.ufunc):
+            inputs = [x.ravel() for x in np.meshgrid(*[values] * theirs.nin)]
+            if name.startswith(("eval_", "expn", "bdtr")):
+                inputs[name.startswith("bdtr")] = abs(inputs[name.startswith("bdtr")]).astype(int)
+            checks.append((name, getattr(ad.special, name)(*inputs), np.array(theirs(*inputs))))
+    for name, actual, expected in checks:
+        np.testing.assert_allclose(np.array(actual), expected, 1e-10, 1e-13, err_msg=name)
 
 
 def test_a_series_that_cannot_be_summed_gives_nan_and_not_a_wrong_slope():

@@ -8,6 +8,7 @@ import scipy.stats
 
 import autodiff as ad
 from autodiff.scipy import stats
+from autodiff.testing import check_gradient
 from tests.scripts import check
 
 CONTINUOUS = {
@@ -99,3 +100,15 @@ def test_a_likelihood_is_the_same_on_xla():
     with ad.execution("xla"):
         actual = ad.jit(ad.grad(loss))(np.array([1.5, 0.7]))
     np.testing.assert_allclose(actual, ad.grad(loss)(np.array([1.5, 0.7])), rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda p: stats.gamma.logsf(p[0], p[1], scale=p[2]), lambda p: stats.linregress([0, 1, 3], p).stderr]
+)
+def test_the_checker_accepts_every_mode(f):
+    assert check_gradient(f, np.array([0.7, 1.6, 0.9]), max_examples=1).tally("order 2").cases
+
+
+def test_a_result_keeps_its_last_field_through_jit():
+    fit = ad.jit(lambda y: stats.linregress([0, 1, 3], y))(np.array([1.0, 3, 2]))
+    assert fit.intercept_stderr.item() == pytest.approx(scipy.stats.linregress([0, 1, 3], [1, 3, 2]).intercept_stderr)
