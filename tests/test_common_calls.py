@@ -1,6 +1,7 @@
 """Of the calls that scientific scripts commonly make, nearly all are differentiated, and the rest are refused."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ import autodiff as ad
 from tests.common_calls import CALLS, REFUSED
 from tests.scripts import check
 
+ROOT = Path(__file__).parent.parent
 ALL = [lines for calls in CALLS.values() for lines in calls]
 
 
@@ -54,12 +56,12 @@ def test_a_refusal_names_an_import_only_if_that_has_the_function(call, advice):
 
 
 def test_writing_into_a_numpy_array_names_the_import():
-    with pytest.raises(ValueError, match="`import autodiff.numpy as np`"):
+    with pytest.raises(ValueError, match=r"`import autodiff\.numpy as np`"):
         ad.grad(lambda x: np.zeros(2).__setitem__(0, x))(1.0)
     assert ad.grad(lambda x: x * np.int64(x))(2.5) == 2
 
 
-def test_scipys_array_api_code_gives_no_wrong_slope():
+def test_scipys_array_api_code_and_numpys_shuffle_are_refused():
     script = """
 import numpy as np, pytest, scipy.special, autodiff as ad
 from autodiff.scipy import special
@@ -68,6 +70,15 @@ with pytest.raises(ad.GradientError, match="from autodiff.scipy.special import l
     ad.grad(lambda b: scipy.special.logsumexp(0 * b, b=b))(weights)
 assert ad.grad(lambda b: special.logsumexp(0 * b, b=b))(weights).tolist() == [1, 1]
 assert ad.grad(scipy.special.expit)(0.0) == ad.grad(special.expit)(0.0) == 0.25
+
+import autodiff.numpy  # here, since pytest puts the filters of warnings back
+with pytest.raises(UserWarning, match="shuffling"):
+    np.random.shuffle(autodiff.numpy.eye(3))
 """
     environment = os.environ | {"SCIPY_ARRAY_API": "1"}
-    subprocess.run([sys.executable, "-c", script], check=True, env=environment, cwd=Path(__file__).parent.parent)
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment, cwd=ROOT)
+
+
+def test_the_table_of_what_is_covered_is_current():
+    page = runpy.run_path(str(ROOT / "docs/scipy_table.py"))["page"]()
+    assert (ROOT / "docs/scipy.md").read_text(encoding="utf-8") == page, "run `python -m docs.scipy_table`"

@@ -6,4 +6,5 @@ from autodiff.scipy.interpolate._grids import *
 from autodiff.scipy.interpolate._piecewise import *
 from autodiff.scipy.interpolate._splines import *
 
+globals().update(_splines.CONVERTING)
 _mirror(__name__, [*_grids.__all__, *_piecewise.__all__, *_splines.__all__])

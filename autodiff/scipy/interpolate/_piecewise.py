@@ -9,7 +9,7 @@ import scipy.interpolate
 from autodiff import arrays
 from autodiff.dispatch.refusals import is_live
 from autodiff.scipy import linalg
-from autodiff.scipy._objects import StandIn, kept, on_tensors
+from autodiff.scipy._objects import StandIn, in_scipy, kept, on_tensors
 from autodiff.scipy.interpolate._axes import against, interval, placed, samples, wide, wrapped
 from tape import ops
 from tape.recorder.tensor import Tensor
@@ -33,6 +33,14 @@ class PPoly(StandIn):
             return
         c = ops.moveaxis(wide(c), (axis, axis + 1), (0, 1))
         self._set(c, samples(x, ops.zeros(c.shape[1] + 1), 0)[0], extrapolate, axis)
+
+    @staticmethod
+    def from_spline(tck: Any, extrapolate: Any = None) -> "PPoly":
+        """The pieces of a B-spline. They have derivatives by the query only."""
+        convert = in_scipy(
+            scipy.interpolate.PPoly.from_spline, scipy.interpolate.PPoly, lambda p: PPoly(p.c, p.x, p.extrapolate)
+        )
+        return convert(tck, extrapolate)
 
     def _set(self, c: Any, x: Any, extrapolate: Any, axis: int) -> Any:
         self.c, self.x, self.axis = kept(c), kept(x), axis

@@ -11,7 +11,7 @@ from autodiff.arrays.operands import along, inexact
 from autodiff.dispatch.mirrors import stands_for, unsupported
 from autodiff.dispatch.refusals import is_live, on_values
 from autodiff.scipy import linalg
-from autodiff.scipy._objects import StandIn, kept, on_tensors
+from autodiff.scipy._objects import StandIn, in_scipy, kept, on_tensors
 from autodiff.scipy.interpolate._axes import against, interval, placed, samples, wide, wrapped
 from tape import ops
 from tape.recorder.tensor import Tensor
@@ -38,8 +38,21 @@ def basis(t: Any, k: int, x: Tensor, nu: int = 0) -> tuple[Tensor, Tensor]:
     return start + np.arange(-k, 1), values
 
 
+def _in_scipy(theirs: Any) -> Any:
+    """For SciPy's functions that take or make a B-spline. Theirs has derivatives by the query only."""
+    return in_scipy(theirs, scipy.interpolate.BSpline, _like)
+
+
+def _like(theirs: Any) -> "BSpline":
+    return BSpline(theirs.t, np.moveaxis(theirs.c, 0, theirs.axis), theirs.k, theirs.extrapolate, theirs.axis)
+
+
 class BSpline(StandIn):
     """The sum of the B-splines of degree `k` on the knots `t`, weighted by `c`."""
+
+    basis_element = staticmethod(_in_scipy(scipy.interpolate.BSpline.basis_element))
+    design_matrix = staticmethod(_in_scipy(scipy.interpolate.BSpline.design_matrix))
+    from_power_basis = staticmethod(_in_scipy(scipy.interpolate.BSpline.from_power_basis))
 
     def __init__(self, t: Any, c: Any, k: int, extrapolate: Any = True, axis: int = 0) -> None:
         t, c = kept(t), kept(c)
@@ -123,8 +136,7 @@ def make_interp_spline(
     """The B-spline of degree `k` through the data."""
     given, periodic = (x, y, k, t, bc_type, axis, check_finite), isinstance(bc_type, str) and bc_type == "periodic"
     if periodic or not is_live(*given):
-        theirs = unsupported(scipy.interpolate.make_interp_spline, given, {}, "bc_type='periodic'")
-        return BSpline(theirs.t, np.moveaxis(theirs.c, 0, theirs.axis), theirs.k, theirs.extrapolate, theirs.axis)
+        return _like(unsupported(scipy.interpolate.make_interp_spline, given, {}, "bc_type='periodic'"))
     x, y = samples(x, y, axis)
     left, right = map(_conditions, (bc_type, bc_type) if bc_type is None or isinstance(bc_type, str) else bc_type)
     t = _knots(x, k, not (left or right)) if t is None else wide(t)
@@ -153,6 +165,14 @@ def splrep(x: Any, y: Any, *, k: int = 3, s: Any = None) -> Any:
     return t, ops.pad(c, [(0, k + 1)]), k
 
 
+# These have no derivatives by their arguments. They only take and make our B-splines.
+CONVERTING = {
+    name: _in_scipy(getattr(scipy.interpolate, name))
+    for name in [
+        "insert", "make_lsq_spline", "make_smoothing_spline", "make_splprep", "make_splrep", "spalde", "splantider",
+        "splder", "splint", "sproot",
+    ]
+}  # fmt: skip
 _BEYOND = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
 
 

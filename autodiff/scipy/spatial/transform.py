@@ -11,8 +11,8 @@ import scipy.spatial.transform
 from autodiff import arrays, linalg
 from autodiff.dispatch.counterparts import adopted
 from autodiff.dispatch.mirrors import mirror
-from autodiff.dispatch.refusals import holds_tensors, is_live, on_values, refusal
-from autodiff.scipy._objects import StandIn, kept
+from autodiff.dispatch.refusals import holds_tensors, is_live, refusal
+from autodiff.scipy._objects import StandIn, in_scipy, kept, refuse_traced_draws
 from tape import ops
 from tape.ir.types import float64
 from tape.ops.linalg_ties import GUARD
@@ -25,20 +25,8 @@ _Theirs = scipy.spatial.transform.Rotation
 _CONJUGATE = np.array([-1.0, -1, -1, 1])
 
 
-def _unwrapped(x: Any) -> Any:
-    if isinstance(x, list | tuple) and any(isinstance(item, Rotation) for item in x):
-        return list(map(_unwrapped, x))
-    return x._scipy() if isinstance(x, Rotation) else x
-
-
-def _wrapped(x: Any) -> Any:
-    if type(x) is tuple:
-        return tuple(map(_wrapped, x))
-    return Rotation._of(x.as_quat()) if isinstance(x, _Theirs) else x
-
-
 def _in_scipy(name: str, *args: Any, **kwargs: Any) -> Any:
-    return _wrapped(on_values(getattr(_Theirs, name), tuple(map(_unwrapped, args)), kwargs, f"Rotation.{name}", ""))
+    return in_scipy(getattr(_Theirs, name), _Theirs, lambda theirs: Rotation._of(theirs.as_quat()))(*args, **kwargs)
 
 
 def _method(ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,9 +118,14 @@ class Rotation(StandIn):
         return functools.partial(_in_scipy, name, self) if callable(theirs) else theirs
 
     identity = staticmethod(functools.partial(_in_scipy, "identity"))
-    random = staticmethod(functools.partial(_in_scipy, "random"))
     create_group = staticmethod(functools.partial(_in_scipy, "create_group"))
     from_davenport = staticmethod(functools.partial(_in_scipy, "from_davenport"))
+
+    @staticmethod
+    def random(num: int | None = None, rng: Any = None, **options: Any) -> "Rotation":
+        """Drawn uniformly."""
+        refuse_traced_draws(options.get("random_state", rng))
+        return _in_scipy("random", num, **options, **({} if rng is None else {"rng": rng}))
 
     @staticmethod
     @_method
@@ -277,6 +270,9 @@ class Rotation(StandIn):
     @_method
     def __mul__(self, other: Any) -> "Rotation":
         return Rotation._of(_product(_quaternion(self), _quaternion(other)))
+
+    def __rmul__(self, other: Any) -> "Rotation":
+        return Rotation.from_quat(other.as_quat()) * self if isinstance(other, _Theirs) else NotImplemented
 
     @_method
     def __pow__(self, n: Any) -> "Rotation":

@@ -13,7 +13,8 @@ from autodiff import arrays, linalg, special
 from autodiff.arrays.operands import inexact
 from autodiff.dispatch.mirrors import stands_for
 from autodiff.dispatch.refusals import HoldsTensors, holds_tensors, is_live
-from autodiff.scipy._objects import StandIn, kept, on_tensors
+from autodiff.guards import declare_constant
+from autodiff.scipy._objects import StandIn, kept, on_tensors, refuse_traced_draws
 from tape import ops
 from tape.recorder.tensor import Tensor
 
@@ -38,11 +39,19 @@ class _Family:
     def __call__(self, *args: Any, **kwargs: Any) -> "_Frozen":
         return _Frozen(self, inspect.signature(self._family).bind(*args, **kwargs).arguments)
 
+    def rvs(self, *args: Any, **kwargs: Any) -> Any:
+        """SciPy's draws, which have no derivatives."""
+        refuse_traced_draws(kwargs.get("random_state"))
+        return self._family.rvs(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_family"), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self._name,)
+
+
+declare_constant(_Family)
 
 
 def _named(name: str) -> _Family:

@@ -11,6 +11,8 @@ import scipy.stats
 from autodiff import boundary
 from autodiff.dispatch.counterparts import adopted
 from autodiff.dispatch.refusals import HoldsTensors, followed, holds_tensors, is_live, on_values, refusal
+from autodiff.guards import declare_constant
+from autodiff.scipy._objects import refuse_traced_draws
 from autodiff.scipy.stats._formulas import standard_form
 from tape import ops
 from tape.errors import GradientError, TraceError
@@ -96,7 +98,10 @@ class _Member:
         return ops.where(ops.isinf(z) & (self.scale > 0), z, z * self.scale) + self.loc
 
     def pdf(self, x: Any) -> Tensor:
-        return self._density("_pdf", 0.0, x) / self.scale
+        value = self._density("_pdf", 0.0, x)
+        if not self.form.is_unbounded:  # at an end of the support, the formula's slope may be 0 * inf
+            value = ops.where(value == 0, 0, value)
+        return value / self.scale
 
     def logpdf(self, x: Any) -> Tensor:
         return self._density("_logpdf", -inf, x) - ops.log(self.scale)
@@ -208,6 +213,7 @@ class Distribution:
 
     def rvs(self, *args: Any, **kwds: Any) -> Any:
         """SciPy's draws. They have derivatives by the location and the scale."""
+        refuse_traced_draws(kwds.get("random_state"))
         if isinstance(self._family, scipy.stats.rv_discrete) or not is_live(*args, *kwds.values()):
             return self._family.rvs(*args, **kwds)
         state, size = kwds.pop("random_state", None), kwds.pop("size", None)
@@ -251,6 +257,7 @@ class Frozen(HoldsTensors):
         return bound
 
 
+declare_constant(Distribution)
 DISTRIBUTIONS = {
     name: Distribution(family)
     for name, family in vars(scipy.stats).items()

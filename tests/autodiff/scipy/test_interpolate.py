@@ -60,3 +60,7 @@ def test_an_interpolant_with_no_tensor_behaves_as_scipys():
 def test_bad_and_unsupported_calls_are_refused_by_name(call, error, message):
     with pytest.raises(error, match=message):
         ad.value_and_grad(call)(np.ones(5))[0].item()
+
+
+def test_scipys_other_functions_take_and_make_our_splines():
+    check("interpolate.splder(interpolate.make_smoothing_spline(T, K))(x), interpolate.BSpline.basis_element(T)(x)")

@@ -112,3 +112,12 @@ def test_the_checker_accepts_every_mode(f):
 def test_a_result_keeps_its_last_field_through_jit():
     fit = ad.jit(lambda y: stats.linregress([0, 1, 3], y))(np.array([1.0, 3, 2]))
     assert fit.intercept_stderr.item() == pytest.approx(scipy.stats.linregress([0, 1, 3], [1, 3, 2]).intercept_stderr)
+
+
+def test_a_density_has_a_slope_at_the_end_of_its_support():
+    check("stats.beta.pdf(T, 1 + x[0], 1 + x[1]), stats.gamma.pdf(T, 1 + x[0], scale=x[1])")
+
+
+def test_jit_never_repeats_draws():
+    with pytest.raises(ad.TraceError, match="draws"):
+        ad.jit(lambda x: x + stats.norm.rvs())(0.0)
