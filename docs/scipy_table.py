@@ -40,7 +40,7 @@ def page() -> str:
     lines += [
         "",
         f"Of {total} calls that scientific scripts commonly make (`tests/common_calls.py`, chosen by this project),",
-        f"{total - len(REFUSED)} have NumPy's or SciPy's value and a gradient that agrees with finite differences of it.",
+        f"{total - len(REFUSED)} have the library's value, and a gradient that agrees with finite differences of it.",
         "The others are refused.",
         "",
         "| Calls to | Differentiated | Refused |",
