@@ -168,17 +168,12 @@ class Derivative:
             results = self._by_moving(op, grads[0], given[0], MASKED in wanted)
         else:
             results = self._by_dependence(op, grads, given, MASKED in wanted, flat)
-        return [
-            (
-                index,
-                (
-                    self._fit(x.value, type_),
-                    self._fit(x.mask, type_) if x.mask is not None and level == MASKED else None,
-                ),
-            )
-            for index, (type_, level, x) in enumerate(zip(signature.inputs, wanted, results, strict=True))
-            if x is not None and needs[index]
-        ]
+        pairs: list[tuple[int, Cotangent]] = []
+        for index, (type_, x) in enumerate(zip(signature.inputs, results, strict=True)):
+            if x is not None and needs[index]:
+                mask = self._fit(x.mask, type_) if x.mask is not None and wanted[index] == MASKED else None
+                pairs.append((index, (self._fit(x.value, type_), mask)))
+        return pairs
 
     def _by_moving(self, op: Op, grad: Tensor, mask: Tensor | None, wants_masks: bool) -> list[Masked | None]:
         """A rule that only moves its cotangent or leaves parts out does the same to the mask."""
@@ -252,13 +247,13 @@ class Derivative:
     def _by_users_rule(self, op: Op, grads: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Masked | None]:
         """A user's rule need not give zero for zero, so a finite result is kept, and counts as selected if it is not 0.
 
-        Unless the op is elementwise, only the rule's own ops can say more: see `gradients.masked_rules`.
+        Unless the op `keeps_shape`, only the rule's own ops can say more: see `gradients.masked_rules`.
         """
         gradients, arrived = self._run(op, grads), list[Any](compress(given, op.arrived))
-        if self._broadcast is None or any(mask is None for mask in arrived):
+        if not self.keeps_shape or any(mask is None for mask in arrived):
             return [None if x is None else Masked(x) for x in gradients]
         selected = masks.union(arrived) != 0
-        return [None if x is None else masks.settled(ops.expanded(x, self._broadcast), selected) for x in gradients]
+        return [None if x is None else masks.settled(x, selected) for x in gradients]
 
     def _run(self, op: Op, grads: Sequence[Tensor]) -> list[Tensor | None]:
         assert self.rule is not None
@@ -269,6 +264,11 @@ class Derivative:
         return checked(
             results, self.signature.inputs, self.signature.outputs, op.needs, self._broadcast, op.name, self.rule
         )
+
+    @property
+    def keeps_shape(self) -> bool:
+        """Whether the op is elementwise and broadcasts no float, so that its rule has nothing to sum."""
+        return all(type_.shape == self._broadcast for type_ in self.signature.inputs if type_.inexact)
 
     @property
     def _broadcast(self) -> tuple[int, ...] | None:

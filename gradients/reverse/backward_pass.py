@@ -278,7 +278,7 @@ class _Careful(_Arithmetic):
         flat = self.flat.get(outputs[0], NEVER) if self.flat else NEVER
         values = [Tensor(self.saved[name]._value) for name in (*inputs, *outputs)] if derivative.rule else []
         cotangents = [c and Masked(self.total(c[0]), self.total(c[1])) for c in cotangents]
-        if derivative.rule is None or is_built_in(derivative.rule) or derivative.signature.schema.kind == "elementwise":
+        if derivative.rule is None or is_built_in(derivative.rule) or derivative.keeps_shape:
             return derivative.vjp(values, wanted, cotangents, flat)
         present = [c is not None for c in cotangents]
 

@@ -157,3 +157,10 @@ def test_taylor_mode_and_the_laplacian_give_zero_for_what_a_selection_left_out(w
     f, x = lambda x: ad.sum(ad.sqrt(ad.nn.relu(x) * 4)), np.array([-1.0, 4])
     close(wrap(ad.derivatives(f, 3))(x), [4, 1 / 2, -1 / 16, 3 / 128])
     close(wrap(ad.laplacian(f))(x), -1 / 16)
+
+
+@pytest.mark.parametrize("undo", [ad.sum, lambda grad: grad])
+def test_a_users_elementwise_rule_may_undo_broadcasting_or_not(undo, registry, on_numpy):
+    scaled = ad.define_op("UsersScale", elementwise=True)(lambda xp, x, w: x * w)
+    ad.register_gradient("UsersScale")(lambda op, grad: (grad * op.inputs[1], undo(grad * op.inputs[0])))
+    assert ad.grad(lambda w: ad.sum(scaled(np.array([1, np.nan, 4]), w)[::2]))(2.0) == 5
