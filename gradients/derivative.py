@@ -33,6 +33,7 @@ SELECTS = 1  # it can start a mask
 MASKS = 2  # and an op before it in its span would use that
 STEEP = 4  # see `flat_points.is_steep`
 NARROW = 8  # it gives cotangents in half precision
+REFUSES = 16  # its rule raises for the wanted inputs, and must do so only if a cotangent reaches it
 
 _CONTROL = (SCAN, COND, WHILE, CHECKPOINT, CUSTOM_GRADIENT)  # their rules take masks through their graphs themselves
 
@@ -95,14 +96,15 @@ class Derivative:
     def use(self, wanted: Wanted) -> Use:
         signature = self.signature
         reads: Sequence[int] = range(len(wanted) + len(signature.outputs)) if self.rule else ()
+        traits = 0
         if self.pure:
             try:
                 traced = self.traced_vjp(unmasked(wanted), tuple([PLAIN * t.inexact for t in signature.outputs]))
                 # With several outputs, the formula may depend on which of them will have a cotangent.
                 reads = traced.reads if len(signature.outputs) == 1 else reads
             except GradientError:
-                self.pure = False  # so it raises again, but only if this gradient is asked for
-        traits = self.selects * (SELECTS + MASKS * (MASKED in wanted or bool(signature.graphs)))
+                traits = REFUSES
+        traits += self.selects * (SELECTS + MASKS * (MASKED in wanted or bool(signature.graphs)))
         traits += STEEP * flat_points.is_steep(signature)
         traits += NARROW * any(t.dtype in HALVES for t in compress(signature.inputs, wanted))
         self.uses[wanted] = Use(reads, result_wants(self, wanted), traits)

@@ -128,22 +128,6 @@ def mean(xp: Any, signature: Signature) -> Bound:
     return lambda x: add(x) / size
 
 
-def _folded(xp: Any, combine: np.ufunc, signature: Signature, finish: Bound) -> Bound | None:
-    """XLA's CPU reduction along the last axis is not vectorised, so shorten that first. Slices may overlap."""
-    (type_,) = signature.inputs
-    if not (_is_large(signature) and type_.ndim - 1 in signature.attrs["axes"] and type_.shape[-1] > 32):
-        return None
-
-    def function(x: Array) -> Array:
-        while (size := x.shape[-1]) > 4:
-            width = -(-size // 8)
-            parts = [x[..., min(start, size - width) :][..., :width] for start in range(0, size, width)]
-            x = barrier(functools.reduce(getattr(xp, combine.__name__), parts))
-        return finish(x)
-
-    return function
-
-
 @binder("Max", "Min", backend=XLA)
 def max_or_min(xp: Any, signature: Signature) -> Bound:
     name, axes = signature.schema.name, signature.attrs["axes"]
@@ -156,6 +140,22 @@ def max_or_min(xp: Any, signature: Signature) -> Bound:
     return by_platform(
         extremum, cpu=_by_slices(xp, _UFUNCS[name], signature) or _folded(xp, _UFUNCS[name], signature, extremum)
     )
+
+
+def _folded(xp: Any, combine: np.ufunc, signature: Signature, finish: Bound) -> Bound | None:
+    """XLA's CPU reduction along the last axis is not vectorised, so that is shortened first. Slices may overlap."""
+    (type_,) = signature.inputs
+    if not (_is_large(signature) and type_.ndim - 1 in signature.attrs["axes"] and type_.shape[-1] > 32):
+        return None
+
+    def function(x: Array) -> Array:
+        while (size := x.shape[-1]) > 8:
+            width = -(-size // 8)
+            starts = [min(start, size - width) for start in range(0, size, width)]
+            x = barrier(functools.reduce(getattr(xp, combine.__name__), [x[..., i : i + width] for i in starts]))
+        return finish(x)
+
+    return function
 
 
 @binder("ArgMax", "ArgMin", passes=2)

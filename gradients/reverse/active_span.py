@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import compress, repeat
 from typing import Any
 
-from gradients.derivative import Derivative, derivative_of
+from gradients.derivative import REFUSES, Derivative, derivative_of
 from gradients.reverse.shared_rules import first_use
 from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir import schema
@@ -67,6 +67,8 @@ class ActiveSpan:
             if not (derivative.pure and op.light):
                 self.pure, self.light = self.pure and derivative.pure, False
             self.active.append(((derivative, operands, outputs), wanted))
+        if traits & REFUSES:
+            self.pure = self.light = False
         for position in inputs:
             del wants[position]
         self.followed, self.saved = wants.keys(), tuple(dict.fromkeys(saved))

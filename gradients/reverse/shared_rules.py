@@ -4,7 +4,7 @@ Tracing a rule takes twenty times as long as running it on small arrays. So an o
 time borrows the graph that was traced for its family, with symbols for the sizes.
 """
 
-from gradients.derivative import Derivative, TracedVjp, Use, derivative_of
+from gradients.derivative import REFUSES, Derivative, TracedVjp, Use, derivative_of
 from tape.errors import TraceError
 from tape.ir.polymorphism import Family, family_of
 from tape.ir.schema import LIGHT_OPERAND
@@ -52,7 +52,7 @@ def _general_use(borrowed: Borrowed, wanted: Wanted) -> Use | None:
     try:
         with unknown_sizes():
             use = general.use(wanted)
-            if general.pure:
+            if general.pure and not use.traits & REFUSES:
                 general.plain_vjp(wanted)
                 return use
     except (TraceError, ValueError, TypeError, IndexError):  # the rule needs to know a size

@@ -87,7 +87,7 @@ def det(op: Op, grad: Tensor) -> Tensor:
     return per_matrix(grad) * conj(apply(COFACTORS, *op.inputs))
 
 
-@register_gradient("Cofactors", "Expm", "Sqrtm", "Logm")
+@register_gradient("Cofactors", "Expm", "PrincipalRoot", "PrincipalLogarithm")
 def next_derivative(op: Op, grad: Tensor) -> list[Tensor]:
     # Each is the gradient of a scalar: of det, or of the trace of an antiderivative, transposed. A scalar's higher
     # derivative is symmetric in its directions, so `grad` joins them or takes the place of one.

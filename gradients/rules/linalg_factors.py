@@ -137,7 +137,7 @@ def qr(op: Op, grad_q: Tensor, grad_r: Tensor) -> Tensor:
     return grad * per_matrix(ops.where(deficient, nan, ops.filled(1, grad.type.with_shape(()))))
 
 
-@register_gradient("Polar")
+@register_gradient("PolarFactor")
 def polar(op: Op, grad: Tensor) -> Tensor:
     a, u = op.inputs[0], op.outputs[0]
     wide = a.shape[-2] < a.shape[-1]

@@ -4,7 +4,7 @@ from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 
 
-@register_gradient("Mask")
+@register_gradient("MaskUnselected")
 def mask(op: Op, grad: Tensor) -> tuple[Tensor, None]:
     return apply(MASK, grad, op.inputs[1]), None
 

@@ -200,18 +200,20 @@ def _sample_near_identity(draw: Draw) -> Sample:
     return [a + np.eye(n, dtype=a.dtype), *[draw.array(n, n) for _ in range(draw.choice([0, 1]))]], {}
 
 
-def _with_derivatives(name: str, **traits: Any) -> Schema:
+def _with_derivatives(name: str, function: str, **traits: Any) -> Schema:
     """A function of the first input, differentiated along each of the others. Its derivative takes one input more."""
 
     def infer(a: Type, *directions: Type) -> Type:
-        shape = broadcast_shapes(matrices(a, name.lower(), square=True).shape, *[x.shape for x in directions])
+        shape = broadcast_shapes(matrices(a, function, square=True).shape, *[x.shape for x in directions])
         return type_of(shape, working_dtype(a, *directions))
 
     traits.setdefault("sample", _sample_derivative)
     return stacked(name, infer, linear=[(index,) for index in range(1, 32)], **traits)
 
 
-COFACTORS = _with_derivatives("Cofactors", validate=validate_squares)  # the derivative of `det` in each element
-EXPM = _with_derivatives("Expm")
-SQRTM = _with_derivatives("Sqrtm", sample=_sample_near_identity)
-LOGM = _with_derivatives("Logm", sample=_sample_near_identity)
+COFACTORS = _with_derivatives(
+    "Cofactors", "cofactors", validate=validate_squares
+)  # the derivative of `det` in each element
+EXPM = _with_derivatives("Expm", "expm")
+SQRTM = _with_derivatives("PrincipalRoot", "sqrtm", sample=_sample_near_identity)
+LOGM = _with_derivatives("PrincipalLogarithm", "logm", sample=_sample_near_identity)

@@ -89,7 +89,9 @@ QR = stacked(
 
 
 # The factor of the polar decomposition that has orthonormal columns or rows.
-POLAR = stacked("Polar", lambda a: matrices(a, "polar"), arity=1, sample=lambda draw: ([_sample_separated(draw)], {}))
+POLAR = stacked(
+    "PolarFactor", lambda a: matrices(a, "polar"), arity=1, sample=lambda draw: ([_sample_separated(draw)], {})
+)
 
 # From `(p, c)`, the `x` for which `h @ x + x @ h == c`, where `h` is the Hermitian part of `p`.
 LYAPUNOV = stacked(

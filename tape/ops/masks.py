@@ -35,7 +35,7 @@ def _repair(name: str, **traits: Any) -> Schema:
 
 
 # `(x, mask)`: zero where the mask is zero, because nothing selected that element.
-MASK = _repair("Mask", linear=[(0,)], selects=True)
+MASK = _repair("MaskUnselected", linear=[(0,)], selects=True)
 
 # `(x, y)`: `y` where `x` is not finite. It is differentiated as `x`, so what it replaces has NaN for its derivatives.
 REPLACE = _repair("ReplaceNonFinite")

@@ -33,7 +33,7 @@ def _sample_kink(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
 # `(slope, x, y)`: its first input, a part of a derivative that jumps where `x` and `y` are both zero, as that of a
 # length does at the origin. There its own derivative in `x` is NaN, and elsewhere zero.
 KINK = Schema(
-    "Kink",
+    "KinkMarker",
     lambda slope, x, y: slope.with_shape(broadcast_shapes(slope.shape, x.shape, y.shape)),
     kind="elementwise",
     arity=3,

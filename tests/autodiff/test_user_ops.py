@@ -342,12 +342,12 @@ def test_a_declared_result_type_replaces_the_guess_and_hessians_fall_back_to_rev
 
     calls = []
 
-    @ad.define_op("HostRoot", host=True, returns=lambda a: a)
+    @ad.define_op("Sqrtm", host=True, returns=lambda a: a)
     def root(xp, a):
         calls.append(a.shape)
         return scipy.linalg.sqrtm(a)
 
-    @ad.register_gradient("HostRoot")
+    @ad.register_gradient("Sqrtm")
     def rule(op, grad):
         (a,), n = op.inputs, len(grad)
         return root(ad.concat([ad.concat([a.T, grad], 1), ad.concat([0 * a, a.T], 1)]))[:n, n:]

@@ -16,7 +16,7 @@ def loss(w, x):
 def test_a_program_has_no_masks_until_it_needs_them(transform, monkeypatch, backend):
     programs, gradient = [], transform(lambda w, x: loss(w, x) if backend == "xla" else -loss(w, x))
     monkeypatch.setattr(settings, "observer", lambda nodes, program: programs.append(program))
-    has_masks = lambda: any(op.schema.name == "Mask" for op in programs[-1].graph.signatures())
+    has_masks = lambda: any(op.schema.name == "MaskUnselected" for op in programs[-1].graph.signatures())
     expected = gradient(W, X).numpy()
     assert not has_masks()
     close(gradient(W, DIRTY), expected)

@@ -240,3 +240,15 @@ def test_reading_constants_in_a_trace_does_not_repeat_their_ops():
         return x
 
     assert ad.jit(f)(1.0) == 1
+
+
+def test_a_refused_derivative_does_not_break_another_of_the_same_op():
+    x = np.linspace(0.1, 1.1, 6)
+    slopes = lambda f: [ad.jvp(f, (x,), (np.ones(6),))[1].tolist(), ad.elementwise_grad(f)(x).tolist()]
+    by_argument = lambda y: ad.special.yv(x, y)
+    expected = [slopes(by_argument) for _ in range(3)][-1]
+    for transform in (ad.elementwise_grad, lambda f: lambda y: ad.jvp(f, (y,), (y,)), ad.jacobian):
+        with pytest.raises(ad.GradientError, match="first argument"):
+            transform(lambda y: ad.special.yv(y, 2 * y))(x)
+    np.testing.assert_allclose(slopes(by_argument), expected)
+    assert ad.grad(lambda y: (ad.special.yv(y, 2 * y), ad.sum(y))[1])(x).tolist() == [1] * 6
