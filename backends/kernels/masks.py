@@ -1,10 +1,12 @@
 from cmath import isfinite
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from backends.kernels.arithmetic import where
-from backends.registry import Array, Bound, binder, kernel, require
+from backends.kernels.reductions import LARGE
+from backends.registry import Array, Bound, barrier, binder, kernel, require
 from tape.ir.schema import Signature, signature
 from tape.ir.types import HALVES, bool_, type_of
 from tape.ops.arithmetic import WHERE
@@ -39,6 +41,15 @@ def require_finite(xp: Any, op: Signature) -> Bound:
         flat = x.ravel("K")
         return x if isfinite(flat.dot(flat)) else by_elements(x)
 
+    def by_slices(x: Array) -> Array:
+        # XLA's reductions are slow on a CPU. Combining slices fuses with the test, and leaves an eighth to reduce.
+        flat, width = x.reshape(-1), -(-x.size // 8)
+        parts = [xp.isfinite(flat[min(start, x.size - width) :][:width]) for start in range(0, x.size, width)]
+        require(xp, barrier(reduce(xp.logical_and, parts)), _not_finite)
+        return x
+
+    if xp is not np and type(op.type.size) is int and op.type.size >= LARGE:
+        return by_slices
     if xp is not np or op.type.dtype in HALVES:
         return by_elements
     return by_squares if op.type.ndim else lambda x: x if isfinite(x) else by_elements(x)

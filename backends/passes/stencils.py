@@ -4,6 +4,7 @@ The gradient of `u[2:] + u[:-2]` adds one array into another at several offsets.
 loop that then does not vectorise. Here it is padded once, and each term is a slice of that.
 """
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from backends.passes.rewriter import Rewriter
 from backends.registry import Array, barrier, kernel
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import Schema, Signature
-from tape.ir.types import HOST, Shape
+from tape.ir.types import Shape
 from tape.ops.arithmetic import ADD
 from tape.ops.indexing import SLICE, SLICE_UPDATE
 
@@ -34,14 +35,15 @@ def _pad(xp: Any, x: Array, *, margins: Shape) -> Array:
 
 
 def with_shifted_reads(graph: Graph) -> Graph:
-    if not any(_adds_shifted(node[0]) for node in graph.body):
-        return graph
-    return _Shifter(graph.nodes[: graph.arity]).rewrite(graph)
+    """It pays only for the terms of a sum in which one array comes at several offsets. They are told by their shape."""
+    uses = Counter([node[2] for node in graph.body if _adds_shifted(node[0])])
+    shapes = {graph.nodes[position][0].type.shape for position, count in uses.items() if count > 1}
+    return _Shifter(graph, shapes).rewrite(graph) if shapes else graph
 
 
 def _adds_shifted(op: Signature) -> bool:
     """Whether an op adds values to nearly all of a large array, at a fixed offset."""
-    if op.schema is not SLICE_UPDATE or not op.attrs["add"] or len(op.inputs) > 2 or op.type.device != HOST:
+    if op.schema is not SLICE_UPDATE or not op.attrs["add"] or len(op.inputs) > 2:
         return False
     (x, values), key = op.inputs, op.attrs["key"]
     is_box = all(entry is not None and entry[2] == 1 for entry in key) and values.dtype == x.dtype
@@ -49,10 +51,14 @@ def _adds_shifted(op: Signature) -> bool:
 
 
 class _Shifter(Rewriter):
-    __slots__ = ()
+    __slots__ = ("shapes",)
+
+    def __init__(self, graph: Graph, shapes: set[Shape]) -> None:
+        super().__init__(graph.nodes[: graph.arity])
+        self.shapes = shapes
 
     def add(self, node: Node) -> int:
-        if not _adds_shifted(node[0]):
+        if not _adds_shifted(node[0]) or node[0].inputs[1].shape not in self.shapes:
             return super().add(node)
         op, x, values = node
         key, shape = op.attrs["key"], op.type.shape

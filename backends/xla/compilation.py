@@ -14,7 +14,6 @@ from backends.devices.unchecked import verified
 from backends.numpy.plan import QUIET, Plan
 from backends.passes.reroll_loops import rolled
 from backends.passes.stages import Stage, host_first, last_device, stages
-from backends.passes.stencils import with_shifted_reads
 from backends.settings import totals
 from backends.xla.deferred_checks import DeferredChecks, can_defer
 from backends.xla.donation import with_donations
@@ -49,9 +48,7 @@ class XlaGraph:
     def __init__(self, graph: Graph, dead: Collection[int]) -> None:
         graph = rolled(graph)
         self.device, self.deferred, start = last_device(graph), None, graph.arity
-        if self.device == HOST:
-            graph = with_shifted_reads(graph)
-        else:
+        if self.device != HOST:
             graph, start = host_first(graph)
             if can_defer([node[0] for node in graph.nodes[start:]]):
                 self.deferred = DeferredChecks(graph, start, self.device)

@@ -12,6 +12,8 @@ import numpy as np
 
 from backends.devices import jax_device
 from backends.numpy.plan import QUIET
+from backends.passes.merge_axes import with_merged_axes
+from backends.passes.stencils import with_shifted_reads
 from backends.registry import NUMPY, XLA, Array, barrier, bind, calls_back, conformed, lowering
 from tape.ir.graph import Graph
 from tape.ir.schema import ITEM, Signature
@@ -49,6 +51,8 @@ def pinned_settings() -> Iterator[None]:
 
 def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     """The graph's outputs, as JAX operations on the arguments. Every so often, all live values go through a barrier."""
+    if lowering.platform == "cpu":
+        graph = with_shifted_reads(with_merged_axes(graph))
     nodes = graph.nodes
     last_use = {operand: position for position, node in enumerate(nodes) for operand in node[1:]}
     last_use.update(dict.fromkeys(graph.outputs, len(nodes)))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import autodiff as ad
 from backends import program as planning
 from backends.numpy.plan import QUIET, Plan
-from backends.passes import stencils
+from backends.passes import merge_axes, stencils
 from tests.programs import AUTODIFF, arguments, assert_same, loss, programs
 
 
@@ -35,7 +35,7 @@ def compared(rewrite, function, inputs):
 @given(programs(max_steps=20, reads=False), st.integers(0, 1000))
 def test_shifted_reads_give_what_shifted_writes_do(program, seed):
     def function(inputs):
-        return loss(program, AUTODIFF)(inputs)[0] * ad.sum(ad.sin(inputs[1][1:, :2] - inputs[1][:2, 1:]))
+        return loss(program, AUTODIFF)(inputs)[0] * ad.sum(ad.sin(inputs[1][1:, :2] + inputs[1][:2, 1:]))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stencils, "MIN_BYTES", 0)
@@ -44,13 +44,28 @@ def test_shifted_reads_give_what_shifted_writes_do(program, seed):
     assert any(op.schema is stencils.PAD for graph in graphs for op in graph.signatures())
 
 
-def test_the_gradient_of_a_large_stencil_on_xla():
+@settings(max_examples=40)
+@given(programs(max_steps=20, reads=False), st.integers(0, 1000))
+def test_merging_the_last_two_axes_changes_nothing(program, seed):
+    def function(inputs):
+        tall = ad.concat([inputs[1], inputs[1] * loss(program, AUTODIFF)(inputs)[0]])
+        return ad.sum(ad.sin(tall[1:] - inputs[3][:1] * tall[:-1]) * inputs[0])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(merge_axes, "MIN_BYTES", 0)
+        patch.setattr(merge_axes, "SHORT", 4)
+        graphs = compared(merge_axes.with_merged_axes, ad.grad(function), arguments(seed))
+    assert any(op.outputs[0].shape == (15,) for graph in graphs for op in graph.signatures())
+
+
+@pytest.mark.parametrize("shape", [(90, 100), (50, 60, 3)])
+def test_the_gradient_of_a_large_stencil_on_xla(shape):
     def energy(xp, u):
         for _ in range(2):
-            u = u[1:-1, 1:-2] + 0.1 * xp.tanh(u[2:, 3:] - u[:-2, :-3])
+            u = u[1:-1, 1:-2] + 0.1 * xp.tanh(u[2:, 3:] + u[:-2, :-3])
         return xp.sum(u * u)
 
-    u, direction = np.random.default_rng(0).normal(size=(2, 90, 100))
+    u, direction = np.random.default_rng(0).normal(size=(2, *shape))
     with ad.execution("xla"):
         gradient = ad.grad(lambda u: energy(ad, u))(u)
     np.testing.assert_allclose(np.vdot(gradient.numpy(), direction), energy(np, u + 1e-20j * direction).imag * 1e20)
