@@ -48,7 +48,7 @@ def _bessel(name: str, v: Array, x: Array) -> Array:
 
 from_scipy(
     Erf="erf", Erfc="erfc", Erfinv="erfinv", Ndtr="ndtr", LogNdtr="log_ndtr", Ndtri="ndtri", Logit="logit",
-    Xlogy="xlogy", Xlog1py="xlog1py", RelEntr="rel_entr", BesselI0e="i0e", BesselI1e="i1e",
+    Xlog1py="xlog1py", RelEntr="rel_entr", BesselI0e="i0e", BesselI1e="i1e",
 )  # fmt: skip
 on_host({f"Bessel{name.title()}": partial(_bessel, name) for name in ("jv", "yv", "iv", "kv", "ive", "kve")})
 library(XLA, {
@@ -97,6 +97,14 @@ def log_ndtr(xp: Any, x: Array) -> Array:
 @kernel("Logit", backend=XLA)
 def logit(xp: Any, p: Array) -> Array:
     return xp.where(p < 0.25, xp.log(p / (1 - p)), log1p((2 * p - 1) / (1 - p)))
+
+
+@kernel("Xlogy", backend=NUMPY, passes=4)
+def xlogy_on_numpy(xp: Any, x: Array, y: Array) -> Array:
+    """NumPy's logarithm is vectorised and SciPy's is not, but only SciPy has the convention for `0 * inf`."""
+    if y.size < 256 or np.isnan(product := x * np.log(y) + 0.0).any():  # the sum makes -0.0 positive
+        return scipy.special.xlogy(x, y)
+    return product
 
 
 @kernel("Xlogy", backend=XLA)

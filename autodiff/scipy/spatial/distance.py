@@ -27,21 +27,20 @@ def _sum(terms: Tensor, w: Any) -> Tensor:
     return ops.sum(terms, -1)
 
 
-def _root(x: Tensor, p: float = 2) -> Tensor:
-    """Its gradient at 0 is 0, as a norm's is."""
-    return ops.where(x == 0, 0, ops.sqrt(x) if p == 2 else x ** (1 / p))
-
-
 def _chebyshev(u: Tensor, v: Tensor, w: Any = None) -> Tensor:
     return ops.max(abs(u - v) if w is None else ops.where(inexact(w) > 0, abs(u - v), 0), -1)
 
 
 def _minkowski(u: Tensor, v: Tensor, p: Any = 2, w: Any = None) -> Tensor:
     if holds_tensors(p):
-        return ops.where((total := _sum(abs(u - v) ** p, w)) == 0, 0, total ** (1 / p))
+        return _sum(abs(u - v) ** p, w) ** (1 / p)
     if p <= 0:
         raise ValueError("p must be greater than 0")
-    return _chebyshev(u, v, w) if p == math.inf else _root(_sum((u - v) ** 2 if p == 2 else abs(u - v) ** p, w), p)
+    if p == math.inf:
+        return _chebyshev(u, v, w)
+    if w is None:
+        return linalg.vector_norm(u - v, axis=-1, ord=p)
+    return _sum((u - v) ** 2 if p == 2 else abs(u - v) ** p, w) ** (1 / p)
 
 
 def _correlation(u: Tensor, v: Tensor, w: Any = None, centered: bool = True) -> Tensor:
@@ -54,7 +53,7 @@ def _correlation(u: Tensor, v: Tensor, w: Any = None, centered: bool = True) -> 
 def _jensenshannon(p: Tensor, q: Tensor, base: Any = None) -> Tensor:
     p, q = (x / ops.sum(x, -1, keepdims=True) for x in (p, q))
     divergence = ops.sum(special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2), -1) / 2
-    return _root(divergence / (1 if base is None else math.log(base)))
+    return ops.sqrt(divergence / (1 if base is None else math.log(base)))
 
 
 _METRICS: dict[str, Any] = {
@@ -66,7 +65,7 @@ _METRICS: dict[str, Any] = {
     "cosine": lambda u, v, w=None: _correlation(u, v, w, centered=False),
     "euclidean": lambda u, v, w=None: _minkowski(u, v, 2, w),
     "jensenshannon": _jensenshannon,
-    "mahalanobis": lambda u, v, VI: _root(ops.sum(((u - v) @ arrays.atleast_2d(VI)) * (u - v), -1)),
+    "mahalanobis": lambda u, v, VI: ops.sqrt(ops.sum(((u - v) @ arrays.atleast_2d(VI)) * (u - v), -1)),
     "minkowski": _minkowski,
     "seuclidean": lambda u, v, V: _minkowski(u, v, 2, 1 / inexact(V)),
     "sqeuclidean": lambda u, v, w=None: _sum((u - v) ** 2, w),
@@ -129,7 +128,11 @@ def cdist(XA: Any, XB: Any, metric: Any = "euclidean", *, out: Any = None, **kwa
     a, b = _rows(XA), _rows(XB)
     if a.shape[1] != b.shape[1]:
         raise ValueError("XA and XB must have the same number of columns (i.e. feature dimension.)")
-    return _pairs(metric, kwargs, a, b, np.arange(len(a))[:, None], np.arange(len(b))[None], ops.concat([a, b]))
+    distances = _pairs(metric, kwargs, a, b, np.arange(len(a))[:, None], np.arange(len(b))[None], ops.concat([a, b]))
+    if a.shape != b.shape or callable(metric) or metric in ("sqeuclidean", "cosine", "correlation"):
+        return distances
+    # Within one set of points, a distance of 0 stays 0. Its kink would make every second derivative NaN.
+    return ops.where(ops.all(a == b) & (distances == 0), 0, distances)
 
 
 @stands_for(scipy.spatial.distance.pdist, always=True)

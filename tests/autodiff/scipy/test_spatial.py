@@ -43,6 +43,12 @@ def test_distances_in_blocks_have_the_same_gradient(monkeypatch):
     np.testing.assert_allclose(gradient(X.reshape(3, 2)), whole)
 
 
+def test_a_squared_distance_has_its_curvature_where_points_meet():
+    points = X.reshape(3, 2)
+    hessian = ad.hessian(lambda centre: ad.sum(distance.cdist(centre[None], points) ** 2))(points[0])
+    np.testing.assert_allclose(hessian, 6 * np.eye(2), atol=1e-12)
+
+
 @pytest.mark.filterwarnings("ignore:Gimbal")
 @pytest.mark.parametrize(
     ("seq", "middle"), [("xyz", np.pi / 2), ("XYZ", -np.pi / 2), ("zxz", 0), ("ZXZ", np.pi), ("ZXZ", 0)]

@@ -77,6 +77,12 @@ def test_values_are_scipys_at_the_edges_of_each_domain():
         np.testing.assert_allclose(np.array(actual), expected, 1e-10, 1e-13, err_msg=name)
 
 
+def test_xlogy_of_a_long_array_has_scipys_zeros():
+    for y in np.linspace(0.0, 2, 300), np.linspace(0.1, 2, 300):
+        x = np.arange(300) % 3
+        np.testing.assert_allclose(ad.special.xlogy(x, y), scipy.special.xlogy(x, y), 1e-15)
+
+
 def test_a_series_that_cannot_be_summed_gives_nan_and_not_a_wrong_slope():
     assert np.isnan(ad.grad(lambda b: special.hyp0f1(b, -3000.0))(1.5).item())
     assert np.isnan(ad.grad(lambda a: special.hyp2f1(a, 0.5, 3.0, 1.0))(0.5).item())
