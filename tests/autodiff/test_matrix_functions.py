@@ -66,7 +66,9 @@ def test_a_density_matrix_at_a_degenerate_level(backend):
     def plain(h, mu):
         return ad.real(ad.sum(linalg.inv(np.eye(4) + linalg.expm(3 * (h - mu * np.eye(4)))) * WEIGHTS))
 
-    for found, expected in zip(ad.grad(energy, (0, 1))(h, 0.2), ad.grad(plain, (0, 1))(h, 0.2), strict=True):
+    with ad.execution("numpy"):
+        references = [x.numpy() for x in ad.grad(plain, (0, 1))(h, 0.2)]
+    for found, expected in zip(ad.grad(energy, (0, 1))(h, 0.2), references, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-11)
 
 
