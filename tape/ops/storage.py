@@ -278,8 +278,8 @@ def overlap(places: Sequence[Place]) -> bool:
     type_ = places[0].storage.type
     with recording_in(Log(), ()):
         positions = reshaped(iota(type_.size), type_.shape)
-        positions = np.concatenate([np.unique(taken(positions, place.steps)._array()) for place in places])
-    return len(np.unique(positions)) < len(positions)
+        used = np.concatenate([np.unique(taken(positions, place.steps)._array()) for place in places])
+    return len(np.unique(used)) < len(used)
 
 
 class StaleView(Tensor):

@@ -121,7 +121,7 @@ def untraced_path(fun: Slope, slope: Slope, t0: Tensor, y0: Tensor, dense: Any, 
 @functools.cache
 def _radau() -> tuple[np.ndarray, np.ndarray]:
     """The nodes and the matrix of Radau collocation, which is stable on stiff equations and of order 2 * STAGES - 1."""
-    nodes = (legendre.legroots([*[0] * (STAGES - 1), -1, 1]) + 1) / 2
+    nodes = (legendre.legroots([*[0] * (STAGES - 1), -1, 1]).real + 1) / 2
     powers = np.arange(1, STAGES + 1)
     return np.append(nodes[:-1], 1), (nodes[:, None] ** powers / powers) @ np.linalg.inv(nodes[:, None] ** (powers - 1))
 
