@@ -72,6 +72,8 @@ def test_values_are_scipys_at_the_edges_of_each_domain():
             inputs = [x.ravel() for x in np.meshgrid(*[values] * theirs.nin)]
             if name.startswith(("eval_", "expn", "bdtr")):
                 inputs[name.startswith("bdtr")] = abs(inputs[name.startswith("bdtr")]).astype(int)
+            if name == "eval_gegenbauer":  # at alpha = 0, SciPy's releases differ
+                inputs[1] = inputs[1] + 0.1
             checks.append((name, getattr(ad.special, name)(*inputs), np.array(theirs(*inputs))))
     for name, actual, expected in checks:
         np.testing.assert_allclose(np.array(actual), expected, 1e-10, 1e-13, err_msg=name)
