@@ -57,6 +57,8 @@ def _spread(
     # The norm has gradient 0 at 0, and its squares neither overflow nor underflow.
     total = apply(NORM, deviations, axes=summed, p=2.0) if root else ops.sum(deviations**2, summed)
     total = ops.reshaped(total, ops.kept_shape(x.shape, axes)) if keepdims else total
+    if root and center is None and where is not None:  # one element's deviation stays 0, so the norm's kink is none
+        total = ops.where((_count(x, axis, keepdims, where) == 1) & (total == 0), 0, total)
     return ops.cast(total / (freedom**0.5 if root else freedom), real_dtype(dtype))
 
 
