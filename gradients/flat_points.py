@@ -23,7 +23,6 @@ from tape.ops.elementwise import CBRT, HYPOT
 from tape.ops.linalg_factors import NORM
 from tape.ops.masks import REPLACE
 from tape.ops.products import MATMUL
-from tape.ops.singularities import KINK
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 from tape.sweep import Equation, Name, Wanted, useful
@@ -65,8 +64,6 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
         linear = op.schema.linear
         if linear is True or any(set(varied) <= set(group) for group in linear or ()):
             origins[outputs[0]] = sets.setdefault(found, outputs[0]) if len(found) > 1 else next(iter(found))
-        if op.schema is KINK:  # nor must a square inside a length whose derivative is here
-            cases.pop(origins.get(inputs[1], inputs[1]), None)
         if outside == NEVER and before_steep.isdisjoint(outputs):
             continue
         any_zeros = outside != SCALED and before_any_root.isdisjoint(outputs)

@@ -1,9 +1,14 @@
 from typing import Any
 
 from backends.registry import Array, kernel
-from tape.ops.singularities import TAYLOR_REMAINDER
+from tape.ops.singularities import TAYLOR_REMAINDER, UNKNOWN_SLOPE
 
 
 @kernel(TAYLOR_REMAINDER)
 def taylor_remainder(xp: Any, x: Array, *, order: int) -> Array:
     return xp.full_like(x, 0 if order else xp.nan)
+
+
+@kernel(UNKNOWN_SLOPE, passes=3)
+def times_unknown_slope(xp: Any, x: Array, flags: Array) -> Array:
+    return xp.where(flags & (x != 0), xp.nan, xp.zeros((), x.dtype))

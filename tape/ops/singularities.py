@@ -5,6 +5,7 @@ from typing import Any
 from tape.ir.attrs import MAX_ORDER, Attr
 from tape.ir.schema import Draw, Schema
 from tape.ir.types import broadcast_shapes
+from tape.ir.validation import need
 from tape.ops.kinds import elementwise
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
@@ -31,7 +32,7 @@ def _sample_kink(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
 
 
 # `(slope, x, y)`: its first input, a part of a derivative that jumps where `x` and `y` are both zero, as that of a
-# length does at the origin. There its own derivative in `x` is NaN, and elsewhere zero.
+# length does at the origin. There its own derivative in `x` is unknown, and elsewhere zero.
 KINK = Schema(
     "KinkMarker",
     lambda slope, x, y: slope.with_shape(broadcast_shapes(slope.shape, x.shape, y.shape)),
@@ -45,3 +46,16 @@ KINK = Schema(
 
 def kink(slope: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return apply(KINK, slope, x, y)
+
+
+# `(x, flags)`: `x` times a slope that is zero, but unknown where flagged. That is NaN, unless `x` is zero too: the
+# distance from a point to itself does not move, and has no curvature.
+UNKNOWN_SLOPE = Schema(
+    "TimesUnknownSlope",
+    lambda x, flags: x.with_shape(broadcast_shapes(x.shape, flags.shape)),
+    kind="elementwise",
+    arity=2,
+    linear=[(0,)],
+    validate=lambda inputs, *_: need(inputs[0].inexact and inputs[1].kind == "b", "it takes floats and their flags"),
+    sample=lambda draw: ([draw.array(*(shape := draw.shape())), draw.indices(1, *shape) > 0], {}),
+)
