@@ -40,7 +40,6 @@ from gradients.registry import op_schema as op_schema
 from gradients.registry import register_gradient as register_gradient
 from tape.errors import GradientError as GradientError
 from tape.errors import TraceError as TraceError
-from tape.ops.sorting import top_k as top_k
 from tape.recorder.tensor import Tensor as Tensor
 from tape.variable import Variable as Variable
 

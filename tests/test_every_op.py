@@ -51,9 +51,9 @@ THROUGH = {
     "Root": lambda x, y: ad.fixed_point(lambda z, p: ad.tanh(z / 4 + p), 0.0, ad.sum(x * y), tol=1e-15),
     "HostRoot": cube_root,
     "HostLinearSolve": lambda x, y: signal.lfilter([1.0], [1.0, y[0]], x, axis=0),
-    "Flow": decayed,
-    "AdjointFlow": lambda x, y: decayed(x, y, count=30),
-    "Integral": lambda x, y: integrate.quad(lambda t: ad.exp(t * ad.sin(y[0])), *ad.sin(x[:, 0]))[0],
+    "OdeFlow": decayed,
+    "OdeAdjointFlow": lambda x, y: decayed(x, y, count=30),
+    "IntegralMarker": lambda x, y: integrate.quad(lambda t: ad.exp(t * ad.sin(y[0])), *ad.sin(x[:, 0]))[0],
     "Checkpoint": ad.checkpoint(lambda x, y: ad.tanh(x * y) * y),
     "CustomGradient": lambda x, y: cube(x * y),
 }
@@ -73,7 +73,7 @@ def can_be_drawn(schema):
 
 
 COSTLY = {"Cofactors": 6, "Eig": 6, "Expm": 3, "KrylovSolve": 1, "Root": 0}
-COSTLY |= dict.fromkeys(["HostRoot", "HostLinearSolve", "Flow", "AdjointFlow", "Integral"], 0)
+COSTLY |= dict.fromkeys(["HostRoot", "HostLinearSolve", "OdeFlow", "OdeAdjointFlow", "IntegralMarker"], 0)
 SCHEMAS = [ad.op_schema(name) for name in ad.list_ops() if name not in THROUGH]
 DRAWN = [schema.name for schema in SCHEMAS if not schema.user_defined and can_be_drawn(schema)]
 

@@ -43,6 +43,13 @@ from autodiff.arrays.signals import *
 from autodiff.arrays.statistics import *
 from autodiff.arrays.writing import *
 
+# isort: split
+from backends import kernels as _kernels  # they import every module that defines an op
+from tape.ops.kinds import PUBLIC as _PUBLIC
+
+for _name, _function in _PUBLIC.items():
+    globals().setdefault(_name, _function)  # the modules above may have given it more of NumPy's arguments
+
 if not _typing.TYPE_CHECKING:  # a type checker cannot evaluate this, and takes every public name
     __all__ = [
         name

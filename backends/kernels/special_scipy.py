@@ -12,7 +12,7 @@ from tape.ops.special_scipy import COMPLEX_FUNCTIONS, OUTPUTS, REAL_FUNCTIONS
 MAX_TERMS = 20_000
 
 
-@kernel("Special", "ComplexSpecial", host=True, passes=50)
+@kernel("ScipySpecial", "ScipyComplexSpecial", host=True, passes=50)
 def special(xp: Any, *operands: Array, function: str, output: int) -> Array:
     dtype, domain = operands[0].dtype, {**REAL_FUNCTIONS, **COMPLEX_FUNCTIONS}[function]
     wide = [

@@ -100,7 +100,7 @@ def _no_jumps(graph: Graph, inputs: Sequence[Tensor], varied: Sequence[bool], ho
     return apply(NO_JUMPS, *inputs[: 1 + count], *more, function=function, how=how, line=line) if switches.found else 1
 
 
-@register_gradient("Integral")
+@register_gradient("IntegralMarker")
 def integral(op: Op, grad: Tensor) -> Gradients:
     _, a, b, *operands = op.inputs
     integrand, needs = replay(op.attrs["integrand"]), op.needs[3:]
@@ -191,7 +191,7 @@ def _slopes(attrs: Any, inputs: Sequence[Tensor]) -> Tensor:
     return map_flat(lambda t, y: replay(attrs["field"])(t, y, *operands), [times, states], None, "an ODE")[0]
 
 
-@register_gradient("Flow")
+@register_gradient("OdeFlow")
 def flow(op: Op, grad: Tensor) -> Gradients:
     _, y0, t0, _, *operands = op.inputs
     needs = [op.needs[1] or op.needs[2], *op.needs[4:]]
@@ -210,7 +210,7 @@ def flow(op: Op, grad: Tensor) -> Gradients:
     return [None, to_y0, to_t0, to_times, *to_operands]
 
 
-@register_gradient("AdjointFlow")
+@register_gradient("OdeAdjointFlow")
 def adjoint_flow(op: Op, grad: Tensor) -> Gradients:
     # The op is `J.T @ cotangent`, so `grad` times it is `cotangent` times the tangent `J @ grad`.
     cotangent, *inputs = op.inputs[: 2 + op.attrs["field"].arity]

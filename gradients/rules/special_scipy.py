@@ -151,9 +151,9 @@ _SLOPES_BY_OUTPUT: dict[str, Callable[..., Slopes]] = {
 }
 
 
-@register_gradient("Special", "ComplexSpecial")
+@register_gradient("ScipySpecial", "ScipyComplexSpecial")
 def special_function(op: Op, grad: Tensor) -> Slopes:
-    name, wide = op.attrs["function"], float64 if op.name == "Special" else complex128
+    name, wide = op.attrs["function"], float64 if op.name == "ScipySpecial" else complex128
     inputs = [ops.cast(x, wide) for x in op.inputs]
     if name in _SLOPES:
         slopes = _SLOPES[name](ops.cast(op.outputs[0], wide), *inputs)

@@ -84,7 +84,7 @@ def _generalised(op: Signature, symbols: Mapping[int, Size]) -> Signature | None
 def specialised(value: Any, sizes: Sizes) -> Any:
     """A size, a type or a tuple of them, with these values for the symbols."""
     if type(value) is Size:
-        return sizes[value.symbol] if value.symbol in sizes else evaluate(value, sizes)
+        return evaluate(value, sizes) if value.symbol is None else sizes[value.symbol]
     if type(value) is tuple:
         return tuple([item if type(item) is int else specialised(item, sizes) for item in value])
     if type(value) is Type:

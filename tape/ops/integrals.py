@@ -55,26 +55,28 @@ def _states(y0: Type, t0: Type, end: Type, times: Type, *operands: Type, **attrs
 
 # Inputs: a real vector `y0`, `t0`, where to stop, the times between those in any order, then the operands of
 # `field(t, y, *operands)`. Results: a row for each time, and how often the field was evaluated.
-RUNGE_KUTTA = _schema("RungeKutta", _states, differentiable=False)
+RUNGE_KUTTA = _schema("RungeKuttaSteps", _states, differentiable=False)
 # The same for stiff equations. `field` also gives its Jacobian, or one block that repeats on the diagonal of that.
 STIFF_SOLVE = _schema("StiffSolve", _states, differentiable=False)
 
 # Its first input, differentiated as the states at given times. The other inputs: `y0`, `t0`, the times, the operands.
-FLOW = _schema("Flow", lambda states, *others, field, stepping, line: states)
+FLOW = _schema("OdeFlow", lambda states, *others, field, stepping, line: states)
 
 # The gradient of a Flow by the adjoint equation. Inputs: the cotangent, then Flow's other inputs, then any more that
 # `pullback(t, y, cotangent, *all operands)` takes. That and the result are one real vector: the gradient of `y`, then
 # those of the `wanted` operands. For stiff equations `pullback` also gives the Jacobian.
 ADJOINT_FLOW = _schema(
-    "AdjointFlow",
+    "OdeAdjointFlow",
     lambda *inputs, pullback, **attrs: pullback.output_types[0].with_shape(pullback.output_types[0].shape),
 )
 
 # Inputs: the two limits, then the operands of `integrand(x, *operands)`, which gives a real vector.
-QUADRATURE = _schema("Quadrature", lambda *inputs, integrand, **attrs: integrand.output_types[0], differentiable=False)
+QUADRATURE = _schema(
+    "HostQuadrature", lambda *inputs, integrand, **attrs: integrand.output_types[0], differentiable=False
+)
 
 # Its first input, differentiated as the Quadrature of the others.
-INTEGRAL = _schema("Integral", lambda value, *others, integrand, subdivision, line: value)
+INTEGRAL = _schema("IntegralMarker", lambda value, *others, integrand, subdivision, line: value)
 
 # One, unless a function jumps at a place that moves with what is differentiated. The derivative then has a term from
 # that place, which no derivative of the function shows. `function(t, *state, *operands)` gives its value, then its

@@ -69,3 +69,12 @@ def named(function: F, name: str, doc: str) -> F:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     return function
+
+
+PUBLIC: dict[str, Callable[..., Any]] = {}
+
+
+def public(function: F) -> F:
+    """Make an op's function `ad.<its name>`, and what NumPy's function of that name does to a Tensor."""
+    PUBLIC[function.__name__] = function
+    return function

@@ -11,6 +11,7 @@ from tape.ir.attrs import LAST_AXIS, SIZE, Attr
 from tape.ir.schema import Draw, Schema
 from tape.ir.types import Type, int64, promote, type_of
 from tape.ir.validation import NonNegative, need
+from tape.ops.kinds import public
 from tape.ops.regions import flip, picked
 from tape.ops.shapes import Flags, batch_size, moveaxis, reshaped, with_batch
 from tape.recorder.record import apply, as_tensor
@@ -84,6 +85,7 @@ ARG_TOP_K: Schema = Schema(
 )
 
 
+@public
 def top_k(x: Any, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The `k` largest elements along an axis, largest first, and their indices.
 

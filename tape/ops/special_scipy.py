@@ -57,9 +57,9 @@ def _family(name: str, functions: Domains, compute: DtypeRule, accepts: str) -> 
     return elementwise(name, None, compute, accepts=accepts, attrs=attrs, sample=sample, validate=validate)
 
 
-SPECIAL = _family("Special", REAL_FUNCTIONS, real_floating, "f")
+SPECIAL = _family("ScipySpecial", REAL_FUNCTIONS, real_floating, "f")
 COMPLEX_SPECIAL = _family(
-    "ComplexSpecial", COMPLEX_FUNCTIONS, lambda z, *_: np.result_type(floating(z), complex64), "c"
+    "ScipyComplexSpecial", COMPLEX_FUNCTIONS, lambda z, *_: np.result_type(floating(z), complex64), "c"
 )
 
 

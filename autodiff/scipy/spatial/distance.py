@@ -15,6 +15,7 @@ from autodiff.dispatch.refusals import holds_tensors
 from autodiff.transforms.checkpoint import checkpoint
 from tape import ops
 from tape.ir.types import float64
+from tape.recorder.expressions import same_expression
 from tape.recorder.log import thread
 from tape.recorder.tensor import Tensor
 
@@ -126,13 +127,14 @@ def cdist(XA: Any, XB: Any, metric: Any = "euclidean", *, out: Any = None, **kwa
         what = f"metric={metric!r}" if out is None else "its argument `out`"
         return unsupported(scipy.spatial.distance.cdist, (XA, XB, metric), kwargs | {"out": out}, what)
     a, b = _rows(XA), _rows(XB)
+    is_one_set = XA is XB or same_expression(a, b)
     if a.shape[1] != b.shape[1]:
         raise ValueError("XA and XB must have the same number of columns (i.e. feature dimension.)")
     distances = _pairs(metric, kwargs, a, b, np.arange(len(a))[:, None], np.arange(len(b))[None], ops.concat([a, b]))
-    if a.shape != b.shape or callable(metric) or metric in ("sqeuclidean", "cosine", "correlation"):
+    if not is_one_set or callable(metric) or metric in ("sqeuclidean", "cosine", "correlation"):
         return distances
-    # Within one set of points, a distance of 0 stays 0. Its kink would make every second derivative NaN.
-    return ops.where(ops.all(a == b) & (distances == 0), 0, distances)
+    # A point's distance from itself stays 0. Its kink would make every second derivative NaN.
+    return ops.where(np.eye(len(a), dtype=bool) & (distances == 0), 0, distances)
 
 
 @stands_for(scipy.spatial.distance.pdist, always=True)

@@ -64,3 +64,14 @@ def test_a_rotation_with_no_tensor_behaves_as_scipys():
     ours, theirs = Rotation.random(3, rng=0), scipy.spatial.transform.Rotation.random(3, rng=0)
     assert ours.as_matrix().tolist() == theirs.as_matrix().tolist() and len(ours) == 3
     assert ours.approx_equal(ours * Rotation.identity()).all()
+
+
+def test_equal_points_that_move_apart_have_their_curvature():
+    from autodiff.scipy.spatial.distance import cdist
+
+    points = np.array([[0.0, 1.0], [2.0, 0.5]])
+    hessian = ad.hessian(lambda z: ad.sum(cdist(z, points) ** 2))(points).numpy().reshape(4, 4)
+    np.testing.assert_allclose(hessian, 4 * np.eye(4), atol=1e-12)
+    curvature = ad.hessian(lambda scale: ad.sum(cdist(points / scale, points / scale)))
+    for f in (curvature, ad.jit(curvature)):
+        np.testing.assert_allclose(f(2.0), 2 * np.hypot(2, 0.5) * 2 / 2**3)
