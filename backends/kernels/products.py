@@ -12,16 +12,37 @@ from tape.ir.schema import signature as signature_of
 from tape.ir.types import type_of
 from tape.ops.reductions import SUM
 
+LONG, BLOCK = 1 << 16, 1 << 12  # a product with a vector this long is summed a block at a time
+
+
+def _drifts(a: Any, b: Any) -> bool:
+    """Whether a matrix times a vector is long enough for its running sums in single precision to be off."""
+    if a.dtype.char not in "fF" or max(a.ndim, b.ndim) > 2 or type(a.size * b.size) is not int:
+        return False
+    return a.shape[-1] > LONG and a.shape[-1] in (a.size, b.size) and a.size != b.size
+
+
+def _in_blocks(x: Array, y: Array) -> Array:
+    """The blocks' products are added in double precision."""
+    length, shape = len(y), (*x.shape[:-1], *y.shape[1:])
+    x, y, count = x.reshape(-1, length), y.reshape(length, -1), length // BLOCK
+    end = count * BLOCK
+    blocks = x[:, :end].reshape(len(x), count, BLOCK).swapaxes(0, 1) @ y[:end].reshape(count, BLOCK, y.shape[1])
+    wide = np.sum(blocks, 0, np.promote_types(blocks.dtype, np.float64)) + x[:, end:] @ y[end:]
+    return wide.astype(blocks.dtype).reshape(shape)
+
 
 @binder("MatMul", backend=XLA, halves=True)
 def matmul(xp: Any, signature: Signature) -> Bound:
     a, b = signature.inputs
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product fuses with its neighbours
         return xp.multiply
-    if a.ndim == b.ndim == 1 and type(a.size) is int and a.size >= LARGE and signature.type.dtype.char in "fd":
-        # On a CPU, XLA adds the terms one by one. That takes five times as long as a sum does, and drifts.
-        summed = total(xp, signature_of(SUM, (type_of(a.shape, signature.type.dtype),), axes=(0,)))
-        return by_platform(xp.matmul, cpu=lambda x, y: summed(x * y))
+    is_dot = a.ndim == b.ndim == 1 and type(a.size) is int and a.size >= LARGE and signature.type.dtype.char in "fd"
+    if is_dot or (_drifts(a, b) and a.size == a.shape[-1]):
+        # On a CPU, XLA adds these terms one by one. That is slower than a sum, and drifts.
+        summed = total(xp, signature_of(SUM, (type_of(b.shape, signature.type.dtype),), axes=(0,)))
+        column, result = (-1, 1)[: b.ndim], signature.type.shape
+        return by_platform(xp.matmul, cpu=lambda x, y: summed(x.reshape(column) * y).reshape(result))
     work = a.size * b.shape[-1]
     if a.ndim > 1 and b.ndim == 2 and type(work) is int and work >= 1 << 21:
         # On a CPU, XLA would copy a stack to flatten it, and fold a transpose into the product, which then takes a
@@ -34,6 +55,8 @@ def matmul(xp: Any, signature: Signature) -> Bound:
 def _product_of_any_size(xp: Any, x: Array, y: Array) -> Array:
     if x.ndim > 2 and y.ndim == 2 and x.size:
         return _product_of_any_size(xp, x.reshape(-1, len(y)), y).reshape(*x.shape[:-1], y.shape[1])
+    if x.shape[-1] > LONG and _drifts(x, y):
+        return _in_blocks(x, y)
     return on_one_thread(operator.matmul, x, y) if suits_one_thread(x, y) else x @ y
 
 
@@ -49,6 +72,8 @@ def blas_matmul(xp: Any, signature: Signature) -> Bound:
 
 def _product(signature: Signature) -> Bound:
     a, b = signature.inputs
+    if _drifts(a, b):
+        return _in_blocks
     if a.ndim <= 2 and b.ndim <= 2 and signature.nbytes <= 1 << 15:
         return np.ndarray.dot  # half the overhead of `matmul`
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:

@@ -26,9 +26,11 @@ def test_large_maxima_and_softmaxes_keep_infinities_and_nans(backend, shape):
         np.testing.assert_allclose(a.numpy(), b, rtol=1e-9)
 
 
-def test_a_long_dot_product_does_not_drift(backend):
+def test_a_product_with_a_long_vector_does_not_drift(backend):
     x = np.full(3_000_000, 0.1, np.float32)
-    assert (ad.asarray(x) @ x).item() == pytest.approx(30_000, rel=2e-3)
+    v, columns = ad.asarray(x), ad.asarray(np.full((len(x), 2), 0.1, np.float32))
+    for product, shape in [(v @ v, ()), (v @ columns, (2,)), (v[None] @ columns, (1, 2)), (columns.T @ v, (2,))]:
+        np.testing.assert_allclose(product.numpy(), np.full(shape, 30_000, np.float32), rtol=2e-3, strict=True)
 
 
 def test_a_large_stack_times_a_matrix(backend):
