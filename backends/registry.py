@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import jax
@@ -27,6 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 NUMPY, XLA = "numpy", "xla"
+_dtype, _itemsize = attrgetter("dtype"), attrgetter("itemsize")
 
 
 @dataclass(eq=False)
@@ -102,6 +104,9 @@ def bind(signature: Signature, backend: str) -> Bound:
     schema = signature.schema
     implementation = schema.kernels[backend]
     function = implementation.binder(np if backend == NUMPY else jnp, signature)
+    given = tuple(map(_dtype, signature.inputs))
+    if given == signature.operands and 2 not in map(_itemsize, (*given, *map(_dtype, signature.outputs))):
+        return function  # the usual case, found in a third of the time
     as_given = implementation.halves or schema.kind == "movement"
     dtypes = [float32 if dtype in HALVES and not as_given else dtype for dtype in signature.operands]
     casts = [None if type_.dtype == dtype else dtype for type_, dtype in zip(signature.inputs, dtypes, strict=True)]

@@ -1,4 +1,5 @@
-import functools
+import math
+from functools import cache, partial
 from operator import methodcaller
 from typing import Any
 
@@ -8,6 +9,7 @@ from backends.registry import NUMPY, Array, Bound, binder, kernel
 from tape.ir.schema import Signature
 
 SHARED = 1 << 15  # elements
+FILLED_BYTES = 1 << 14  # making a broadcast view takes as long as filling this much
 
 
 def shared(number: int, dtype: np.dtype, size: int) -> np.ndarray:
@@ -15,7 +17,7 @@ def shared(number: int, dtype: np.dtype, size: int) -> np.ndarray:
     return _filled(number, dtype)[:size]
 
 
-@functools.cache
+@cache
 def _filled(number: int, dtype: np.dtype) -> np.ndarray:
     return np.full(SHARED, number, dtype)
 
@@ -46,17 +48,20 @@ def broadcast_to(xp: Any, x: Array, *, shape: tuple[int, ...]) -> Array:
     return xp.broadcast_to(x, shape)
 
 
-@binder("BroadcastTo", backend=NUMPY, any_size=broadcast_to)
-def broadcast_or_fill(xp: Any, signature: Signature) -> Bound:
-    shape, dtype = signature.type.shape, signature.type.dtype
+def _broadcast_or_fill(xp: Any, x: Array, *, shape: tuple[int, ...]) -> np.ndarray:
+    return _filled_with(shape, x) if math.prod(shape) * x.itemsize <= FILLED_BYTES else np.broadcast_to(x, shape)
 
-    def fill(x: Array) -> Array:
-        result = np.empty(shape, dtype)
-        result[...] = x
-        return result
 
-    # Making the view takes as long as filling 16 KB.
-    return fill if signature.nbytes <= 1 << 14 else lambda x: np.broadcast_to(x, shape)
+def _filled_with(shape: tuple[int, ...], x: Array) -> np.ndarray:
+    result = np.empty(shape, x.dtype)
+    result[...] = x
+    return result
+
+
+@binder("BroadcastTo", backend=NUMPY, any_size=_broadcast_or_fill)
+def broadcast_on_numpy(xp: Any, signature: Signature) -> Bound:
+    shape = signature.type.shape
+    return partial(_filled_with, shape) if signature.nbytes <= FILLED_BYTES else partial(np.broadcast_to, shape=shape)
 
 
 @kernel("Concat", passes=2)

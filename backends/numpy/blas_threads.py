@@ -21,6 +21,8 @@ _libraries = ThreadpoolController().select(internal_api="openblas").lib_controll
 
 def suits_one_thread(a: Type | np.ndarray, b: Type | np.ndarray) -> bool:
     """Whether OpenBLAS would use threads in vain for each product of these two matrices, vectors or stacks."""
+    if a.size * b.size < VECTOR_WORK.start:
+        return False
     rows, columns = math.prod(a.shape[:-1] if b.ndim <= 2 else a.shape[-2:-1]), b.shape[-1] if b.ndim > 1 else 1
     wasteful = MATRIX_WORK if min(rows, columns) > 1 else VECTOR_WORK
     return a.dtype.kind not in "biu" and rows * a.shape[-1] * columns in wasteful
