@@ -21,7 +21,7 @@ def check(parameter: Any, holds: Callable[[Any], Any], requirement: str) -> Call
     if values is None:
         good = ops.all(holds(parameter))
         return lambda result: ops.checked(result, good, requirement)
-    if (good := holds(values)) is not True and not np.all(good):
+    if (good := holds(values)) is not True and (good is False or np.count_nonzero(good) < good.size):
         raise ValueError(f"{requirement}, but it is {values}")
     return lambda result: result
 

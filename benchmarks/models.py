@@ -17,6 +17,8 @@ import autodiff as ad
 from autodiff import nn
 
 SECONDS = 0.08  # for the warming up, and again for the timing, of each contender
+PATIENCE = 0.6  # how much longer to warm up code that is still on NumPy, which may be promoted as in a training loop
+SETTLED = 1100  # calls, after which it is not waited for
 rng = np.random.default_rng(0)
 draws = ad.random.default_rng(0)
 CASES = {}
@@ -240,7 +242,18 @@ def clipped_adamw(layers, width):
     return ours, list(map(ad.asarray, arrays)), step
 
 
+def _warm_up(call, clock):
+    """Call until the work has left NumPy. Eager code needs from 33 to about 1,000 calls for that."""
+    start = clock()
+    for _ in range(SETTLED):
+        before = ad.counters().numpy_runs
+        call()
+        if ad.counters().numpy_runs == before or clock() - start > PATIENCE:
+            return
+
+
 def seconds(call, clock):
+    _warm_up(call, clock)
     for _ in range(2):
         times = []
         while len(times) < 3 or sum(times) < SECONDS:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,18 @@ import numpy as np
 from autodiff.nn.elementwise import floats
 from autodiff.transforms.control_flow import scan
 from tape import ops
-from tape.ir.types import Shape, as_shape, broadcast_shapes, float32, int64
+from tape.ir.types import HALVES, Shape, as_shape, broadcast_shapes, float32, int64
 from tape.recorder.composite_cache import cached_composite
 from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
 from tape.variable import Variable
 
 LONG = 1 << 20  # with more scores than this for each head, queries are taken a block at a time
+KEPT = 1 << 22  # unless all heads together have no more than this
 BLOCK_BYTES = 1 << 22  # about the size of a block's scores, over all heads
 MIN_BLOCK = 32  # queries. Matrix products are slow on fewer.
+MANY = 1 << 16  # with this many scores, the passes over them take longer than recording more ops does
+BANDS = 4  # of queries under a causal mask, each of which leaves out the keys that come after its last
 
 
 class KeyValueCache:
@@ -107,10 +111,11 @@ def attention(
     elif cache is not None:
         last = ops.reshaped(cache.length - 1, (1, 1))
     q = q * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    known_offset = offset if causal and type(offset) is int else None
     if heads is None:
-        return _attended(q, k, v, mask, last)
+        return _attended(q, k, v, mask, last, known_offset)
     mask = None if mask is None else _grouped(mask, heads)
-    y = _attended(_grouped(q, heads), _grouped(k, heads), _grouped(v, heads), mask, last)
+    y = _attended(_grouped(q, heads), _grouped(k, heads), _grouped(v, heads), mask, last, known_offset)
     return ops.reshaped(y, (*y.shape[:-4], q.shape[-3], *y.shape[-2:]))
 
 
@@ -137,32 +142,40 @@ def _grouped(x: Tensor, heads: int) -> Tensor:
     )
 
 
-def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor | None) -> Tensor:
+def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor | None, offset: int | None) -> Tensor:
+    """`offset` is that of a causal mask, if it is known while recording."""
     spoilt = None
     if mask is not None or last is not None:  # a product would spread `0 * nan` to the queries that may not see it
         finite = ops.all(ops.isfinite(k), -1, keepdims=True) & ops.all(ops.isfinite(v), -1, keepdims=True)
         k, v, spoilt = ops.where(finite, k, 0), ops.where(finite, v, 0), ops.cast(~finite, float32)
     queries, keys = q.shape[-2], k.shape[-2]
     batch = math.prod(broadcast_shapes(*[x.shape[:-2] for x in (q, k, v, mask) if x is not None]))
-    if not (type(scores := batch * queries * keys) is int and scores > batch * LONG and queries >= 2 * MIN_BLOCK):
+    if type(scores := batch * queries * keys) is not int or queries < 2 * MIN_BLOCK:
         return _at_once(q, mask, last, k, v, spoilt)
-    block = min(max(MIN_BLOCK, BLOCK_BYTES // (batch * keys * q.dtype.itemsize)), queries // 2)
-    whole = queries - queries % block
-    y = _in_blocks([_cut(x, 0, whole) for x in (q, mask, last)], (k, v, spoilt), block)
-    if whole == queries:
-        return y
-    q, mask, last = (_cut(x, whole, queries) for x in (q, mask, last))
-    return ops.concat([y, _at_once(q, mask, last, k, v, spoilt)], -2)
+    block, edges = queries, [0, queries]
+    if scores > max(batch * LONG, KEPT):
+        block = min(max(MIN_BLOCK, BLOCK_BYTES // (batch * keys * q.dtype.itemsize)), queries // 2)
+        edges = sorted({0, queries - queries % block, queries})
+    elif offset is not None and offset < queries and scores >= BANDS * BANDS * MANY:
+        count = min(BANDS, queries // MIN_BLOCK)
+        edges = [queries * band // count for band in range(count + 1)]
+    parts = []
+    for start, stop in pairwise(edges):
+        seen = keys if offset is None else min(max(stop + offset, 1), keys)
+        by_query = [_cut(x, -2, start, stop) for x in (q, _cut(mask, -1, 0, seen), last)]
+        by_key = _cut(k, -2, 0, seen), _cut(v, -2, 0, seen), _cut(spoilt, -2, 0, seen)
+        parts.append(_in_blocks(by_query, by_key, block) if stop - start > block else _at_once(*by_query, *by_key))
+    return ops.concat(parts, -2) if len(parts) > 1 else parts[0]
 
 
-def _cut(x: Tensor | None, start: int, stop: int) -> Any:
-    """The rows for some of the queries, unless one row stands for all."""
-    if x is None or x.shape[-2] in (1, stop - start):
+def _cut(x: Tensor | None, axis: int, start: int, stop: int) -> Any:
+    """Part of an axis, unless one element stands for all."""
+    if x is None or x.shape[axis] in (1, stop - start):
         return x
-    return ops.slice_along(x, x.ndim - 2, start, stop - start)
+    return ops.slice_along(x, x.ndim + axis, start, stop - start)
 
 
-def _in_blocks(by_query: Sequence[Any], by_key: Sequence[Any], block: int) -> Tensor:
+def _in_blocks(by_query: Sequence[Any], by_key: tuple[Any, Any, Any], block: int) -> Tensor:
     """A loop over blocks of queries. Its gradient computes each block's scores again, and so keeps none."""
     queries = by_query[0].shape[-2]
 
@@ -173,13 +186,29 @@ def _in_blocks(by_query: Sequence[Any], by_key: Sequence[Any], block: int) -> Te
         return ops.moveaxis(ops.reshaped(x, shape), -3, 0)
 
     def step(carry: None, blocks: Sequence[Any]) -> tuple[None, Tensor]:
-        return None, _at_once(*[x if part is None else part for x, part in zip(by_query, blocks, strict=True)], *by_key)
+        q, mask, last = (x if part is None else part for x, part in zip(by_query, blocks, strict=True))
+        return None, _at_once(q, mask, last, *by_key, _by_softmax)  # its gradient needs one product fewer
 
     y = ops.moveaxis(scan(step, None, list(map(split, by_query)))[1], 0, -3)
     return ops.reshaped(y, (*y.shape[:-3], queries, y.shape[-1]))
 
 
-def _at_once(q: Tensor, mask: Tensor | None, last: Tensor | None, k: Tensor, v: Tensor, spoilt: Any) -> Tensor:
+def _by_softmax(scores: Tensor, v: Tensor) -> Tensor:
+    return ops.softmax(scores) @ v
+
+
+def _averaged(scores: Tensor, v: Tensor) -> Tensor:
+    """`softmax(scores) @ v`. Many scores are normalised after the product, which halves the passes over them."""
+    if type(scores.size) is not int or scores.size < MANY or scores.dtype in HALVES:
+        return _by_softmax(scores, v)
+    top = ops.maximum(ops.max(ops.stop_gradient(scores), -1, keepdims=True), float(np.finfo(scores.dtype).min))
+    ones = ops.ones_like(v, shape=(*v.shape[:-1], 1))  # so that the product gives the totals too
+    both, width = ops.exp(scores - top) @ ops.concat([v, ones], -1), v.shape[-1]
+    sums, totals = (ops.slice_along(both, both.ndim - 1, *part) for part in ((0, width), (width, 1)))
+    return sums / ops.where(totals == 0, 1, totals)
+
+
+def _at_once(q: Tensor, mask: Any, last: Any, k: Tensor, v: Tensor, spoilt: Any, average: Any = _averaged) -> Tensor:
     """`spoilt` is 1 for each key that, or whose value, was not finite and has been replaced by zeros."""
     scores, visible = q @ k.mT, mask
     if mask is not None and mask.type.kind == "f":
@@ -188,7 +217,7 @@ def _at_once(q: Tensor, mask: Tensor | None, last: Tensor | None, k: Tensor, v: 
         earlier = ops.iota(k.shape[-2]) <= last
         visible = earlier if visible is None else ops.logical_and(visible, earlier)
     if visible is None:
-        return ops.softmax(scores) @ v
-    y = ops.softmax(ops.where(visible, scores, -np.inf)) @ v
+        return average(scores, v)
+    y = average(ops.where(visible, scores, -np.inf), v)
     sees = ops.cast(ops.expanded(visible, (*visible.shape[:-1], k.shape[-2])), float32) @ spoilt
     return y * ops.where(sees != 0, ops.constant(np.nan, y.dtype), 1)

@@ -180,7 +180,7 @@ def plain_attention(q, k, v, visible):
     ("backend", "causal"), [("numpy", False), ("numpy", True), ("xla", True)], indirect=["backend"]
 )
 def test_attention_in_blocks_agrees_with_the_formula(backend, monkeypatch, causal):
-    for name, value in {"LONG": 10, "BLOCK_BYTES": 1, "MIN_BLOCK": 2}.items():
+    for name, value in {"LONG": 10, "KEPT": 10, "BLOCK_BYTES": 1, "MIN_BLOCK": 2}.items():
         monkeypatch.setattr(nn.multihead, name, value)
     arrays = [RNG.normal(size=shape).astype("float32") for shape in [(4, 7, 3), (2, 9, 3), (2, 9, 2)]]
     mask = RNG.random((7, 9) if causal else (4, 1, 9)) < 0.7
