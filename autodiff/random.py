@@ -22,6 +22,7 @@ from tape.ir.types import HALVES, KINDS, Shape, as_dtype, as_shape, broadcast_sh
 from tape.ops.nn import real_floating
 from tape.ops.random import RANDOM_BINOMIAL, RANDOM_LOG_GAMMA, RANDOM_POISSON, random_bits, uint64
 from tape.ops.sorting import SEARCH_SORTED
+from tape.recorder.composite_cache import cached_composite
 from tape.recorder.log import thread
 from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor, on_host
@@ -86,6 +87,21 @@ def _wide(parameter: Any) -> Tensor:
     return ops.cast(parameter, float64) if isinstance(parameter, Tensor) else ops.asarray(parameter, float64)
 
 
+@cached_composite
+def _fractions(bits: Tensor, dtype: np.dtype, odd: bool) -> Tensor:
+    """The leading bits as floats below 1. With `odd`, the last is set, so that none is 0."""
+    digits = ml_dtypes.finfo(dtype).nmant + 1
+    leading = bits >> (64 - digits)
+    return ops.cast(leading | 1 if odd else leading, dtype) * 2.0**-digits
+
+
+@cached_composite
+def _box_muller(uniforms: Tensor, dtype: np.dtype) -> Tensor:
+    radius, turn = uniforms
+    return ops.cast(ops.sqrt(-2 * ops.log(radius)) * ops.cos(math.pi * turn), dtype)
+
+
+@cached_composite
 def _positive(draws: Tensor, dtype: np.dtype, where: Any = True) -> Tensor:
     """Draws in a dtype, with the smallest normal number for any that would underflow, so that logarithms are finite."""
     return ops.cast(ops.maximum(draws, float(ml_dtypes.finfo(dtype).tiny) * where), dtype)
@@ -125,14 +141,11 @@ class Generator:
     def random(self, size: Any = None, dtype: Any = float64) -> Tensor:
         """Uniform floats from 0 up to, and not including, 1."""
         shape, dtype = _prepared(size, dtype)
-        digits = ml_dtypes.finfo(dtype).nmant + 1
-        return ops.cast(self.state.draw(shape) >> (64 - digits), dtype) * 2.0**-digits
+        return _fractions(self.state.draw(shape), dtype, False)
 
     def _inside(self, shape: Shape, dtype: np.dtype) -> Tensor:
         """Uniform floats that are neither 0 nor 1, in at least float32."""
-        dtype = float32 if dtype in HALVES else dtype
-        digits = np.finfo(dtype).nmant + 1
-        return ops.cast((self.state.draw(shape) >> (64 - digits)) | 1, dtype) * 2.0**-digits
+        return _fractions(self.state.draw(shape), float32 if dtype in HALVES else dtype, True)
 
     def _scaled(self, quantile: Callable[[Tensor], Tensor], loc: Any, scale: Any, size: Any, dtype: Any) -> Tensor:
         checked = check(scale, lambda scale: scale >= 0, "scale cannot be negative")
@@ -148,8 +161,7 @@ class Generator:
     def standard_normal(self, size: Any = None, dtype: Any = float64) -> Tensor:
         """Normal floats of mean 0 and variance 1."""
         shape, dtype = _prepared(size, dtype)
-        radius, turn = self._inside((2, *shape), dtype)
-        return ops.cast(ops.sqrt(-2 * ops.log(radius)) * ops.cos(math.pi * turn), dtype)
+        return _box_muller(self._inside((2, *shape), dtype), dtype)
 
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = None) -> Tensor:
         """Normal floats of mean `loc` and standard deviation `scale`."""
@@ -301,19 +313,8 @@ class Generator:
         real_floating(logits.type)
         requirement = "each line of logits needs one above -inf, and no NaN"
         checked = check(logits, lambda logits: logits.max(axis) > -math.inf, requirement)
-        logits = ops.stop_gradient(logits if axis == -1 else ops.moveaxis(logits, axis, -1))
-        *batch, classes = logits.shape
-        shape = _fitted(size, tuple(batch))
-        totals = ops.cumsum(ops.softmax(_wide(logits)), -1)
-        targets = self.random(shape) * ops.reshaped(ops.slice_along(totals, len(batch), classes - 1, 1), tuple(batch))
-        totals = ops.slice_along(totals, len(batch), 0, classes - 1)
-        if batch and (type(classes) is not int or classes <= 16 or shape == tuple(batch)):
-            return checked(ops.sum(totals <= ops.expand_dims(targets, -1), -1))
-        # Many draws from each line: search it, with the batch's axes first.
-        lines = [a for a, n in enumerate(batch, len(shape) - len(batch)) if n != 1]
-        totals = ops.reshaped(totals, (*[shape[a] for a in lines], classes - 1))
-        found = apply(SEARCH_SORTED, totals, ops.moveaxis(targets, lines, range(len(lines))), side="right")
-        return checked(ops.moveaxis(found, range(len(lines)), lines))
+        logits = logits if axis == -1 else ops.moveaxis(logits, axis, -1)
+        return checked(_classes_at(logits, self.random(_fitted(size, logits.shape[:-1]))))
 
     def geometric(self, p: Any, size: Any = None) -> Tensor:
         """How many trials it takes to succeed once, if each succeeds with probability `p`."""
@@ -398,6 +399,22 @@ class Generator:
             x[...] = x.take(self._order((x.shape[normalize_axis_index(axis, x.ndim)],), 0).numpy(), axis)
         else:
             x[:] = [x[index] for index in self._order((len(x),), normalize_axis_index(axis, 1)).tolist()]
+
+
+@cached_composite
+def _classes_at(logits: Tensor, uniforms: Tensor) -> Tensor:
+    """The class at which each line's probabilities add up to each uniform number."""
+    (*batch, classes), shape = logits.shape, uniforms.shape
+    totals = ops.cumsum(ops.softmax(_wide(ops.stop_gradient(logits))), -1)
+    targets = uniforms * ops.reshaped(ops.slice_along(totals, len(batch), classes - 1, 1), tuple(batch))
+    totals = ops.slice_along(totals, len(batch), 0, classes - 1)
+    if batch and (type(classes) is not int or classes <= 16 or shape == tuple(batch)):
+        return ops.sum(totals <= ops.expand_dims(targets, -1), -1)
+    # Many draws from each line: search it, with the batch's axes first.
+    lines = [a for a, n in enumerate(batch, len(shape) - len(batch)) if n != 1]
+    totals = ops.reshaped(totals, (*[shape[a] for a in lines], classes - 1))
+    found = apply(SEARCH_SORTED, totals, ops.moveaxis(targets, lines, range(len(lines))), side="right")
+    return ops.moveaxis(found, range(len(lines)), lines)
 
 
 def _population(x: Any) -> Tensor:

@@ -9,6 +9,7 @@ from tape import ops
 from tape.ir.symbolic_sizes import as_size
 from tape.ir.types import HALVES, float32, int64, type_of
 from tape.ops.kinds import dividing
+from tape.recorder.composite_cache import cached_composite
 from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
 
@@ -28,6 +29,7 @@ def _prepared(values: Any, segment_ids: Any, num_segments: Any) -> tuple[Tensor,
     return values, ids, (count, *values.shape[ids.ndim :])
 
 
+@cached_composite
 def _summed(values: Tensor, ids: Tensor, shape: tuple[int, ...]) -> Tensor:
     return ops.scatter(ops.filled(0, values.type.with_shape(shape)), values, [ids], add=True)
 
@@ -44,7 +46,11 @@ def segment_sum(values: Any, segment_ids: Any, num_segments: int | None = None) 
 
 def segment_mean(values: Any, segment_ids: Any, num_segments: int | None = None) -> Tensor:
     """As `segment_sum`, for the mean. An empty segment gives 0."""
-    values, ids, shape = _prepared(values, segment_ids, num_segments)
+    return _averaged(*_prepared(values, segment_ids, num_segments))
+
+
+@cached_composite
+def _averaged(values: Tensor, ids: Tensor, shape: tuple[int, ...]) -> Tensor:
     dtype = dividing(values.type)
     totals = _summed(ops.cast(values, float32 if dtype in HALVES else dtype), ids, shape)
     counts = _summed(ops.filled(1, type_of(ids.shape, int64, ids.device)), ids, shape[:1])
@@ -52,8 +58,8 @@ def segment_mean(values: Any, segment_ids: Any, num_segments: int | None = None)
     return ops.cast(totals / counts, dtype)
 
 
-def _extremum(values: Any, segment_ids: Any, num_segments: Any, largest: bool) -> Tensor:
-    values, ids, shape = _prepared(values, segment_ids, num_segments)
+@cached_composite
+def _extremum(values: Tensor, ids: Tensor, shape: tuple[int, ...], largest: bool) -> Tensor:
     limits: Any = (False, True) if values.type.kind == "b" else (-np.inf, np.inf)
     if values.type.kind in "iu":
         limits = np.iinfo(values.dtype).min, np.iinfo(values.dtype).max
@@ -63,9 +69,9 @@ def _extremum(values: Any, segment_ids: Any, num_segments: Any, largest: bool) -
 
 def segment_max(values: Any, segment_ids: Any, num_segments: int | None = None) -> Tensor:
     """As `segment_sum`, for the maximum. An empty segment gives `-inf`, or the least integer. Ties share evenly."""
-    return _extremum(values, segment_ids, num_segments, largest=True)
+    return _extremum(*_prepared(values, segment_ids, num_segments), largest=True)
 
 
 def segment_min(values: Any, segment_ids: Any, num_segments: int | None = None) -> Tensor:
     """As `segment_sum`, for the minimum. An empty segment gives `inf`, or the greatest integer. Ties share evenly."""
-    return _extremum(values, segment_ids, num_segments, largest=False)
+    return _extremum(*_prepared(values, segment_ids, num_segments), largest=False)

@@ -7,7 +7,8 @@ from autodiff.nn.elementwise import floats
 from autodiff.parameters import check
 from tape import ops
 from tape.ir.types import as_dtype, broadcast_shapes, float32
-from tape.ops.nn import SIGMOID_CROSS_ENTROPY
+from tape.ops.nn import SIGMOID_CROSS_ENTROPY, SPARSE_CROSS_ENTROPY
+from tape.recorder.composite_cache import cached_composite
 from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor
 
@@ -18,7 +19,11 @@ def one_hot(labels: Any, classes: int, dtype: Any = float32) -> Tensor:
     """A new last axis of `classes` zeros, with a one at each label. A label outside that range raises IndexError."""
     if operator.index(classes) < 0:
         raise ValueError(f"classes cannot be negative, and is {classes}")
-    labels = ops.checked_index(labels, operator.index(classes), wrap=False, what="label")
+    return _indicators(ops.checked_index(labels, operator.index(classes), wrap=False, what="label"), classes, dtype)
+
+
+@cached_composite
+def _indicators(labels: Tensor, classes: int, dtype: Any) -> Tensor:
     return ops.cast(ops.expand_dims(labels, -1) == ops.iota(classes), as_dtype(dtype))
 
 
@@ -41,8 +46,11 @@ def _class_weights(weights: Any, logits: Tensor) -> Tensor:
     return ops.cast(weights, logits.dtype)
 
 
-def _reduced(losses: Tensor, reduction: str, shares: Tensor | None = None) -> Tensor:
-    """In a mean, each loss counts for its share, which is already one of its factors."""
+@cached_composite
+def _reduced(losses: Tensor, reduction: str, shares: Tensor | None = None, kept: Tensor | None = None) -> Tensor:
+    """In a mean, each loss that is kept counts for its share, which is already one of its factors."""
+    if kept is not None:
+        losses, shares = ops.where(kept, losses, 0), kept if shares is None else ops.where(kept, shares, 0)
     if reduction == "none":
         return losses
     if reduction == "sum":
@@ -72,25 +80,29 @@ def sparse_softmax_cross_entropy(
     if weights is None and ignore_index is None and _is_off(label_smoothing):
         return _reduced(ops.sparse_softmax_cross_entropy(logits, labels), reduction)
     logits, labels, kept, shares = floats(logits), as_tensor(labels), None, None
+    if not logits.ndim:
+        raise ValueError(f"logits need a last axis of classes, and are {logits.type}")
     if ignore_index is not None:
         kept = labels != ignore_index
         labels = ops.where(kept, labels, 0)
-    losses = plain = ops.sparse_softmax_cross_entropy(logits, labels)
+    labels = ops.checked_index(labels, logits.shape[-1], wrap=False, what="label")
+    losses = plain = apply(SPARSE_CROSS_ENTROPY, logits, labels)
     if weights is not None:
         weights = _class_weights(weights, logits)
-        shares = ops.take_along_axis(weights, ops.reshaped(labels, (labels.size,)), 0)
-        losses = plain * (shares := ops.reshaped(shares, labels.shape))
+        losses = plain * (shares := ops.gather(weights, [labels]))
     if not _is_off(label_smoothing):
-        # Each class's loss is the label's, plus the difference between their logits.
-        top = plain + ops.reshaped(ops.take_along_axis(logits, ops.expand_dims(labels, -1)), labels.shape)
-        if weights is None:
-            uniform = top - ops.mean(logits, -1)
-        else:
-            uniform = top * ops.mean(weights) - logits @ (weights / logits.shape[-1])
+        uniform = _mean_over_classes(logits, labels, plain, weights)
         losses = ops.cast(_smoothed(losses, uniform, label_smoothing), plain.dtype)
-    if kept is not None:
-        losses, shares = ops.where(kept, losses, 0), kept if shares is None else ops.where(kept, shares, 0)
-    return _reduced(losses, reduction, shares)
+    return _reduced(losses, reduction, shares, kept)
+
+
+@cached_composite
+def _mean_over_classes(logits: Tensor, labels: Tensor, losses: Tensor, weights: Tensor | None) -> Tensor:
+    """Each class's loss is the label's, plus the difference between their logits."""
+    top = losses + ops.reshaped(ops.picked(logits, ops.expand_dims(labels, -1), labels.ndim), labels.shape)
+    if weights is None:
+        return top - ops.mean(logits, -1)
+    return top * ops.mean(weights) - logits @ (weights / logits.shape[-1])
 
 
 def softmax_cross_entropy(

@@ -13,10 +13,11 @@ from autodiff.nn.sliding import Sizes, per_axis, spatial_shape
 from autodiff.parameters import widened
 from tape import ops
 from tape.errors import TraceError
-from tape.ir.types import int64, promote
+from tape.ir.types import int64, promote, type_of
 from tape.recorder.composite_cache import cached_composite
-from tape.recorder.record import as_tensor
+from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import CONSTANT, constant_attrs
 
 _ALIASES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
@@ -52,6 +53,11 @@ def _taps(old: int, new: int, method: str, align_corners: bool, antialias: bool)
     return places.clip(0, old - 1), weights / weights.sum(0)
 
 
+def _constant(values: np.ndarray, dtype: np.dtype) -> Tensor:
+    return apply(CONSTANT, **constant_attrs(values, type_of(values.shape, dtype)))
+
+
+@cached_composite
 def resize(
     x: Any, size: Sizes, method: str = "linear", *, align_corners: bool = False, antialias: bool = False
 ) -> Tensor:
@@ -78,11 +84,9 @@ def resize(
     for axis in sorted(range(1, x.ndim - 1), key=lambda a: (1, -a) if size[a - 1] > space[a - 1] else (0, a)):
         if size[axis - 1] != space[axis - 1]:
             places, weights = _taps(space[axis - 1], size[axis - 1], method, bool(align_corners), bool(antialias))
-            terms = [ops.gather(x, [as_tensor(tap)], axis) for tap in places]
+            x = ops.gather(x, [_constant(places[0] if weights is None else places, int64)], axis)
             if weights is not None:
-                columns = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
-                terms = list(map(operator.mul, terms, columns))
-            x = functools.reduce(operator.add, terms)
+                x = ops.sum(x * _constant(weights.reshape(*weights.shape, *[1] * (x.ndim - 2 - axis)), x.dtype), axis)
     return ops.copy(x) if x is given else ops.cast(x, given.dtype)
 
 

@@ -89,7 +89,9 @@ class GradientTape:
         leaves, takes = self._resolved(given)
         self._check(targets, leaves, unconnected, (given, structure))
         cotangents: Sequence[Tensor | None] | None = None
-        if output_gradients is not None:
+        if isinstance(target, Tensor) and type(output_gradients) is Tensor and _fits(output_gradients, target):
+            cotangents = [output_gradients]  # the usual case, which needs no conversion
+        elif output_gradients is not None:
             given = flatten_like(output_gradients, target_structure, targets, "output_gradients")
             missing = [leaf is None for leaf in _entries(output_gradients, target_structure, len(given))]
             cotangents = [None if absent else x for x, absent in zip(given, missing, strict=True)]
@@ -204,6 +206,10 @@ def _described(x: Tensor, sources: list[Tensor], structure: Structure) -> str:
         return f"{x.name!r}, {x.type}"
     keys = [key for key, source in zip(structure.keys, sources, strict=False) if source is x and structure.flat]
     return f"{keys[0]!r}, {x.type}" if keys else str(x.type)
+
+
+def _fits(cotangent: Tensor, target: Tensor) -> bool:
+    return cotangent._value.type is target._value.type and target._value.type.inexact
 
 
 def _entries(tree: Any, structure: Any, count: int) -> list[Any]:

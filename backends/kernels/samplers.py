@@ -55,7 +55,9 @@ def _flat(function: Callable[..., Array]) -> Callable[..., Array]:
         def vector(x: Array) -> Array:
             return (x if x.shape == shape else xp.broadcast_to(x, shape)).ravel()
 
-        return function(xp, vector(first), *[x.reshape(()) if x.size == 1 else vector(x) for x in others]).reshape(shape)
+        return function(xp, vector(first), *[x.reshape(()) if x.size == 1 else vector(x) for x in others]).reshape(
+            shape
+        )
 
     return flattening
 

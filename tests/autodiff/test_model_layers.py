@@ -193,6 +193,21 @@ def test_attention_in_blocks_agrees_with_the_formula(backend, monkeypatch, causa
         np.testing.assert_allclose(a.numpy(), b, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("backend", "offset"), [("numpy", 0), ("numpy", -3), ("xla", 2)], indirect=["backend"])
+def test_attention_in_causal_bands_agrees_with_one_softmax(backend, monkeypatch, offset):
+    q, k, v = (RNG.normal(size=shape) for shape in [(4, 9, 3), (2, 12, 3), (2, 12, 2)])
+    mask = RNG.random((9, 12)) < 0.7
+    mask[4] = mask[:, 1] = False
+    q[0], k[:, 1], v[:, 1] = 1e3 * q[0], np.nan, np.inf
+    loss = lambda *a: ad.sum(nn.attention(*a, mask, True, offset=offset) ** 3)  # an array keeps it out of the cache
+    with ad.execution("numpy"):
+        expected = ad.value_and_grad(loss, (0, 1, 2))(q, k, v)
+    for name, value in {"MANY": 1, "MIN_BLOCK": 2}.items():
+        monkeypatch.setattr(nn.multihead, name, value)
+    for a, b in zip(ad.tree_leaves(ad.value_and_grad(loss, (0, 1, 2))(q, k, v)), ad.tree_leaves(expected)):
+        np.testing.assert_allclose(a.numpy(), b.numpy(), atol=1e-10, equal_nan=False)
+
+
 def test_the_memory_of_long_attention_is_far_below_that_of_its_scores():
     x = ad.asarray(RNG.normal(size=(8192, 4)), "float32")
     with ad.execution("numpy"):

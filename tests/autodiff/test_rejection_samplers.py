@@ -122,3 +122,18 @@ def test_a_bad_parameter_is_an_error_even_if_it_is_computed(name, bad):
         draw(bad)
     with ad.execution("numpy"), pytest.raises(ValueError, match="must be"):
         ad.jit(draw)(bad).numpy()
+
+
+@pytest.mark.parametrize("method", ["random", "poisson", "binomial", "gamma"])
+def test_the_first_draws_do_not_depend_on_how_many_follow(method):
+    means = np.resize([0.01, 0.7, 3, 9.9, 10, 14, 300, 1e6], 600)
+
+    def draws(count):
+        sample, mean = getattr(ad.random.default_rng(5), method), means[:count]
+        if method == "gamma":
+            return ad.grad(lambda a: ad.sum(sample(a)))(mean).numpy()
+        return sample(*{"random": [count], "poisson": [mean], "binomial": [2_000_000, mean / 2e6]}[method]).numpy()
+
+    with ad.execution("numpy"):
+        for count in (1, 128, 256):
+            np.testing.assert_allclose(draws(count), draws(600)[:count], rtol=1e-11)
