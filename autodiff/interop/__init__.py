@@ -3,5 +3,6 @@
 from autodiff.interop.jax_callers import to_jax
 from autodiff.interop.jax_functions import from_jax
 from autodiff.interop.torch_callers import to_torch
+from autodiff.interop.torch_functions import from_torch
 
-__all__ = ["from_jax", "to_jax", "to_torch"]
+__all__ = ["from_jax", "from_torch", "to_jax", "to_torch"]

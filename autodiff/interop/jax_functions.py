@@ -1,8 +1,11 @@
 """`from_jax`: a function of JAX's as one of our ops, whose derivatives and batches are more such ops."""
 
+import functools
 import importlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -13,16 +16,21 @@ import numpy as np
 from autodiff.containers.trees import flatten_any
 from autodiff.extend.retirement import RETIRED_BYTES, retire_with
 from autodiff.guards import Guards, Scope, is_observed
+from autodiff.interop.jaxprs import record_jaxpr
+from autodiff.interop.static import static_key
 from autodiff.transforms.calls import wraps
 from backends.devices import runtime
+from backends.numpy.plan import QUIET, Plan
 from gradients.flags import spread
 from tape import ops
 from tape.cache import Cache, shared_cache
 from tape.errors import GradientError, TraceError
 from tape.ir.types import PYTHON_SCALARS, Type, as_dtype, complex128, float64, type_of
 from tape.ops.foreign import FROM_JAX, Foreign
+from tape.recorder.log import separate_log
 from tape.recorder.record import apply, as_tensor, scalar
 from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import Traced, replay, trace
 
 # There is no eager form to fall back on, and each trace is compiled. So an attribute that no code names causes none.
 SCOPE = Scope(items=math.inf, nbytes=math.inf, named_attributes=True, tensor_values=True)
@@ -42,6 +50,23 @@ _traces: Cache[_Trace] = shared_cache(
 )  # in bytes. It is shared, so that wrapping again compiles nothing.
 
 
+class _Mode(threading.local):
+    interpreted = False
+
+
+_mode = _Mode()
+
+
+@contextmanager
+def interpreted() -> Iterator[None]:
+    """A block in which JAX's functions run on our NumPy kernels where they can, for code that meets many shapes."""
+    outer, _mode.interpreted = _mode.interpreted, True
+    try:
+        yield
+    finally:
+        _mode.interpreted = outer
+
+
 def from_jax(f: Callable[..., Any]) -> Callable[..., Any]:
     """A JAX function as a function of Tensors, for tapes and every transform. JAX's rules differentiate it.
 
@@ -55,10 +80,11 @@ def from_jax(f: Callable[..., Any]) -> Callable[..., Any]:
         inputs = list(map(_as_input, leaves))
         given = [x for x in inputs if x is not None]
         kinds = [
-            _kind(leaf) if x is None else (x.type, _generator(leaf)) for x, leaf in zip(inputs, leaves, strict=True)
+            static_key(leaf) if x is None else (x.type, _generator(leaf))
+            for x, leaf in zip(inputs, leaves, strict=True)
         ]
         wide = _is_wide([x.type for x in given])
-        key = (_kind(f), structure, wide, *kinds)
+        key = (static_key(f), structure, wide, *kinds)
         found = traces.get(key) or _traces.get(key)
         if found is None or found.guards.is_blind or not found.guards.hold():
             found = _traced(f, structure, leaves, inputs, wide)
@@ -89,27 +115,6 @@ def _as_input(leaf: Any) -> Tensor | None:
     if isinstance(leaf, Tensor | np.ndarray | np.generic | jax.Array):
         return as_tensor(_as_data(leaf))
     return None
-
-
-class _Same:
-    """An unhashable object as a key. Holding it keeps its id its own."""
-
-    def __init__(self, item: Any) -> None:
-        self.item = item
-
-    def __hash__(self) -> int:
-        return id(self.item)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.item is self.item
-
-
-def _kind(item: Any) -> Any:
-    try:
-        hash(item)
-    except TypeError:
-        return _Same(item)
-    return type(item), item
 
 
 def _is_wide(types: Sequence[Type]) -> bool:
@@ -164,7 +169,7 @@ class _Function(Foreign):
         runtime.started = True
         self.specs, self.wide, self.name = list(specs), wide, name
         with jax.enable_x64(wide):
-            jaxpr = jax.make_jaxpr(function)(*specs)
+            self.jaxpr = jaxpr = jax.make_jaxpr(function)(*specs)
         self.run = importlib.import_module("jax.extend.core").jaxpr_as_fun(jaxpr)  # late: it adds 50 ms to an import
         self.compiled = jax.jit(self.run)
         self.nbytes = sum(getattr(constant, "nbytes", 0) for constant in jaxpr.consts)
@@ -178,11 +183,36 @@ class _Function(Foreign):
     def __repr__(self) -> str:
         return self.name
 
+    @functools.cached_property
+    def _translation(self) -> Traced | None:
+        """None if a primitive, or one of its uses, has no counterpart among our ops."""
+        types = [type_of(spec.shape, as_dtype(spec.dtype)) for spec in self.specs]
+        try:
+            with separate_log():
+                return trace(functools.partial(record_jaxpr, self.jaxpr), types)
+        except (NotImplementedError, TypeError, ValueError, IndexError):
+            return None
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        assert self._translation is not None
+        return Plan(self._translation.graph)
+
+    def in_our_ops(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
+        """The same values, recorded op by op if that can be done. They do not have JAX's rules."""
+        if (traced := self._translation) is None:
+            return None
+        given = [ops.cast(x, as_dtype(spec.dtype)) for x, spec in zip(inputs, self.specs, strict=True)]
+        return tuple(replay(traced.graph)(*given, *traced.captured))
+
     def kernel(self, xp: Any) -> Callable[..., tuple[Any, ...]]:
         def run(*arrays: Any) -> tuple[Any, ...]:
+            arrays = tuple(xp.asarray(x, spec.dtype) for x, spec in zip(arrays, self.specs, strict=True))
+            if xp is np and _mode.interpreted and self._translation is not None:
+                constants = [np.asarray(x._value.data, x.dtype) for x in self._translation.captured]
+                return tuple(map(np.array, QUIET.copy().run(self._plan, [*arrays, *constants])))
             if xp is np and not runtime.usable:
                 raise RuntimeError("JAX cannot run in a forked process. Start processes with the 'spawn' method.")
-            arrays = tuple(xp.asarray(x, spec.dtype) for x, spec in zip(arrays, self.specs, strict=True))
             with jax.enable_x64(self.wide):
                 results = self.compiled(*arrays) if xp is np else self.run(*arrays)
             return tuple(xp.asarray(y, type_.dtype) for y, type_ in zip(results, self.outputs, strict=True))

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff.containers.structure import flatten_any
 from autodiff.containers.trees import flatten
+from autodiff.interop.torch_functions import is_torch_tensor, to_array
 from autodiff.testing.meter import MAX_OPS, Meter
 from autodiff.testing.packing import Arrays
 from autodiff.testing.spaces import Case
@@ -36,6 +38,18 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | float | complex) or (hasattr(leaf, "__array__") and hasattr(leaf, "dtype"))
 
 
+def without_torch(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Arrays in place of PyTorch's tensors, which may require gradients, as for `gradcheck`."""
+    leaves, structure = flatten_any(args)
+    return structure.unflatten([to_array(x) if is_torch_tensor(x) else x for x in leaves])
+
+
+def name_of(f: Callable[..., Any], otherwise: str = "f") -> str:
+    """What to call a function in a message, and in code."""
+    name = getattr(f, "__name__", type(f).__name__)
+    return name if name.isidentifier() else otherwise
+
+
 def case_of(args: tuple[Any, ...]) -> Case:
     leaves, structure = flatten_any(args)
     arrays = [as_tensor(leaf).numpy() for leaf in leaves if is_array(leaf)]
@@ -43,10 +57,10 @@ def case_of(args: tuple[Any, ...]) -> Case:
 
 
 class Call:
-    """`f`, with the trainable Variables that it closes over as further inputs."""
+    """`f` and its reference, with the trainable Variables that they close over as further inputs."""
 
-    def __init__(self, f: Callable[..., Any]) -> None:
-        self.f = f
+    def __init__(self, f: Callable[..., Any], reference: Callable[..., Any] | None = None) -> None:
+        self.f, self.reference = f, reference
         self.variables: list[Variable] = []
         self.initial: Arrays = []
 
@@ -54,7 +68,7 @@ class Call:
         """Run `f` once, to find its Variables. It raises what `f` raises."""
         start = Moment()
         with WatchingTape() as tape:
-            self.subject(case).run()
+            self.subject(case).validate()
         self.variables = [v for v in tape.variables if isinstance(v, Variable) and start.found(v._identity())]
         self.initial = [v.numpy() for v in self.variables]
 
@@ -62,22 +76,23 @@ class Call:
     def preserving(self, case: Case) -> Iterator[None]:
         """Afterwards, undo what `f` assigns, such as running statistics or a generator's counter."""
         with suppress(Exception), Meter(MAX_OPS) as meter:
-            self.subject(case).run()
+            self.subject(case).validate()
         with _restoring(list(meter.assigned.values())):
             yield
 
     def subject(self, case: Case) -> Subject:
         count, variables = len(case.arrays), self.variables
 
-        def function(*tensors: Tensor) -> list[Tensor]:
+        def flat(f: Callable[..., Any], *tensors: Tensor) -> list[Tensor]:
             with _restoring([(x, x._value) for x in variables]):
                 for variable, x in zip(variables, tensors[count:], strict=True):
                     variable._value = identity(x)._value
                     variable._claim()
-                result = self.f(*case.context.arguments([identity(x) for x in tensors[:count]]))
+                result = f(*case.context.arguments([identity(x) for x in tensors[:count]]))
                 return [identity(y) for y in flatten(result, "the function's result")[0]]
 
-        return Subject(function, [*case.arrays, *self.initial])
+        reference = None if self.reference is None else partial(flat, self.reference)
+        return Subject(partial(flat, self.f), [*case.arrays, *self.initial], reference)
 
     def labels(self, case: Case) -> list[str]:
         """A name for each input of the subject."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from autodiff.testing.foreign import FOREIGN
 from autodiff.testing.op_inputs import op_subject
 from autodiff.testing.packing import read
 from autodiff.testing.report import Report
@@ -70,6 +71,8 @@ def _uses_of_op(signature: Signature, inputs: Sequence[Tensor], line: str) -> li
     if schema is CUSTOM_GRADIENT:
         sources = inputs[attrs["count"] : attrs["count"] + attrs["sources"]]
         return [Use(attrs["name"], line, getattr(inputs[-1]._value.data, "again", None), sources, False)]
+    if schema in FOREIGN:
+        return [Use(attrs["function"].name, line, attrs["function"], inputs, False)]
     inner: list[Use] = []
     if schema is CHECKPOINT:
         return _uses_in_graph(attrs["forward"], inputs[attrs["count"] :], line)
@@ -110,23 +113,34 @@ def _rerun(nodes: Sequence[Node], values: Sequence[Any], sources: list[int], end
     return changed[end]
 
 
-def _alone(use: Use, order: int, modes: list[str], seed: int) -> Failure | None:
+def _alone(use: Use, order: int, modes: list[str], search: Search) -> Failure | None:
     assert use.function is not None
     subject = Subject(use.function, read(use.inputs))
-    search = Search(lambda case: subject, Report(use.name, seed), order, modes)
+    search = Search(lambda case: subject, Report(use.name, search.report.seed), order, modes, search.noise)
     return search.examine(Case(subject.inputs), given=True, modes=bool(modes))
 
 
-def culprit(failure: Failure, seed: int) -> Culprit | None:
+def has_faulty_rule(search: Search, failure: Failure) -> bool:
+    """Whether a user's rule is wrong by itself, and not only in company.
+
+    At a kink, the chain rule can leave the bounds although each rule keeps them, as in `relu(x) - relu(-x) / 2`.
+    """
+    uses = [use for use in _uses(failure.subject, everything=False) if not use.built_in][:SUSPECTS]
+    return any(use.function is None or _alone(use, 1, [], search) for use in uses)
+
+
+def culprit(failure: Failure, search: Search) -> Culprit | None:
     """The op that fails alone at the lowest order. Users' rules are suspected first."""
     subject = failure.comparison.subject if failure.comparison else failure.subject
     uses = sorted(_uses(subject, everything=failure.mode == "batching"), key=lambda use: use.built_in)
     unchecked = {use.name: use for use in uses if use.function is None}
+    # A surrogate's rule is meant to differ from its own slope.
+    orders = range(1, failure.order + 1) if failure.subject.reference is None or failure.modes else ()
     for built_in in (False, True):
         suspects = [use for use in uses if use.built_in is built_in and use.function][:SUSPECTS]
-        for order in range(1, failure.order + 1):
+        for order in orders:
             for use in suspects:
-                if found := _alone(use, order, failure.modes, seed):
+                if found := _alone(use, order, failure.modes, search):
                     return Culprit(use.name, use.line, found)
         theirs = unchecked or {use.name: use for use in suspects if not built_in}
         if len(theirs) == 1:

@@ -10,22 +10,25 @@ import numpy as np
 
 from autodiff.testing.evaluation import Evaluator
 from autodiff.testing.jitter import jittering
+from autodiff.testing.noise import allowance, measured_noise
 from autodiff.testing.packing import floats, limits, pack, unpack, weights, widths
 from autodiff.testing.slopes import Slopes, measure
 from autodiff.testing.subject import Subject
 
 RELATIVE = 1e-7  # lets a rule spell a constant to eight digits
 DECISIVE = 0.25  # a comparison counts if it would have seen an error of this fraction
+STATIONARY = 1e-4
 JITTERS = 8
 
 
 @dataclass
 class Disagreement:
-    """The rule is wrong along `direction` for `cotangent`, or raised `error`."""
+    """The rule is wrong along `direction` for `cotangent`, or raised `error`. At a kink, it is outside `bounds`."""
 
     cotangent: np.ndarray
     direction: np.ndarray | None = None
     error: Exception | None = None
+    bounds: tuple[float, float] | None = None
 
 
 class Comparison:
@@ -34,18 +37,24 @@ class Comparison:
     Args:
         effort: about how many elements to compute for each step of the ladder.
         given: the user chose this point. Then a kink spoils only its own direction, and not the whole output.
+        noise: the relative error of the function's values, beyond rounding, as far as it is known.
 
     Attributes:
+        wide: the subject in double precision.
         decisive: how many comparisons could have failed, and did not.
         smooth: no kink, jump or edge of the domain was seen.
     """
 
-    def __init__(self, subject: Subject, effort: int, given: bool, rng: np.random.Generator) -> None:
-        self.subject, self.given, self.rng = subject, given, rng
-        self.evaluate = Evaluator(subject.in_double())
-        self.narrow = any(a.dtype != b.dtype for a, b in zip(subject.inputs, self.evaluate.subject.inputs, strict=True))
-        self.outputs = subject.run() if self.narrow else self.evaluate.outputs
-        self.value = pack(self.outputs)
+    def __init__(
+        self, subject: Subject, effort: int, given: bool, rng: np.random.Generator, noise: float = 0.0
+    ) -> None:
+        self.subject, self.given, self.rng, self.noise = subject, given, rng, noise
+        self.wide = subject.in_double()
+        self.evaluate = Evaluator(self.wide.measured)
+        self.narrow = any(a.dtype != b.dtype for a, b in zip(subject.inputs, self.wide.inputs, strict=True))
+        self.outputs = subject.run() if self.narrow or subject.reference else self.evaluate.outputs
+        self.value = pack(subject.measured.run() if subject.reference else self.outputs)
+        self.measured_noise = 0.0
         self.decisive, self.precision = 0, 0.0
         self.scales = np.maximum(abs(self.evaluate.point), 1)
         self.scales[~np.isfinite(self.scales)] = 0
@@ -139,6 +148,8 @@ class Comparison:
         valid &= finite & ~((actual == 0) & (expected != 0) & ~(touches @ ~self.slopes.resting.T))
         gap = np.where(valid, abs(actual - expected), 0)
         self._allow_for_rounding(tolerance, gap, cotangents, gradients)
+        if self.evaluate.adaptive and ((gap > tolerance) & alike[:, None]).any():
+            tolerance += self._solver_error(cotangents)
         for row, column in np.argwhere((gap > tolerance) & alike[:, None])[:4]:
             if self._is_steady(cotangents[row], column, gap[row, column] - tolerance[row, column]):
                 return Disagreement(cotangents[row], self.directions[column])
@@ -146,6 +157,8 @@ class Comparison:
         agree = valid & (gap <= tolerance)
         sharp = agree & (tolerance < DECISIVE * abs(expected))
         flat = agree[0] & (expected[0] == 0) & (actual[0] == 0) & (tolerance[0] < 1e-6)
+        # At a stationary point, an error counts if it is a small part of how far the function moves further off.
+        flat |= agree[0] & ~sharp[0] & (tolerance[0] < STATIONARY * (self.slopes.reach @ abs(cotangents[0])))
         self.decisive = int(sharp.sum() + flat.sum())
         self.precision = float(np.median((tolerance / abs(expected))[sharp])) if sharp.any() else 0.0
         return None
@@ -170,13 +183,23 @@ class Comparison:
             shift = abs(self._jittered(cotangents[rows]) - gradients[rows])
             tolerance[rows] += self.project(np.nan_to_num(shift, nan=np.inf, posinf=np.inf), abs(self.directions))
 
+    def _solver_error(self, cotangents: np.ndarray) -> np.ndarray:
+        """How far a solver's tolerance may move the slopes, by the noise in the function's values."""
+        size = np.maximum(abs(self.evaluate.value), abs(self.slopes.value).max(axis=0))
+        noise = measured_noise(self.evaluate, self.scales * np.sign(self.directions[-1]), np.maximum(size, 1))
+        self.measured_noise = float(np.max(noise / size, where=noise < 1e-3 * size, initial=0))
+        return abs(cotangents) @ np.nan_to_num(allowance(noise, size))[:, None]
+
     def expectation(
         self, cotangents: np.ndarray, slopes: Slopes, directions: np.ndarray, gradients: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The measured slope for each cotangent and direction, and how far from it a right rule may be."""
         eps, tiny, _ = limits(*self.subject.inputs, *self.outputs)
         underflow = min(tiny**0.75, tiny * 2**64) * np.maximum(abs(cotangents).max(axis=1, initial=0), 1)[:, None]
-        tolerance = abs(cotangents) @ (slopes.error + (RELATIVE + 8 * eps) * abs(slopes.value)).T
+        error = slopes.error + (RELATIVE + 8 * eps) * abs(slopes.value)
+        if self.noise:
+            error += 100 * self.noise * np.nan_to_num(abs(self.evaluate.value) + abs(slopes.value), posinf=0)
+        tolerance = abs(cotangents) @ error.T
         tolerance += 4 * eps * self.project(abs(gradients), abs(directions)) + underflow * abs(directions).sum(axis=1)
         return cotangents @ slopes.value.T, np.nan_to_num(tolerance, nan=0.0, posinf=np.inf)
 
@@ -190,7 +213,7 @@ class Comparison:
         """What the rule loses by running in less than double precision, as far as rounding can explain it."""
         eps = limits(*self.subject.inputs).eps
         with suppress(Exception):
-            lost = abs(self.evaluate.subject.gradients(cotangents) - gradients)
+            lost = abs(self.wide.gradients(cotangents) - gradients)
             return np.nan_to_num(np.minimum(lost, 64 * eps * abs(gradients).max(axis=1, keepdims=True)))
         return np.zeros_like(gradients)
 
@@ -207,7 +230,7 @@ class Comparison:
         A difference is a mean slope. If the rule swings over that distance, it may be describing
         a wiggle or a kink that is too small for the function's values to show.
         """
-        direction, finest, wide = self.directions[column], self.slopes.finest[column], self.evaluate.subject
+        direction, finest, wide = self.directions[column], self.slopes.finest[column], self.wide
         needed = 8 * (abs(cotangent) @ self.slopes.noise[column]) / excess
         longest = np.clip(needed, 4 * finest, 0.7)
         steps = [finest, *longest * np.array([1, 0.71, 0.43, 0.29, 0.17, 0.03]), (finest * longest) ** 0.5]

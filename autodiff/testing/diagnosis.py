@@ -8,11 +8,13 @@ import numpy as np
 from autodiff.containers.trees import tree_map
 from autodiff.testing import markup
 from autodiff.testing.blame import Culprit
+from autodiff.testing.comparison import Disagreement
 from autodiff.testing.evidence import Evidence, evidence
 from autodiff.testing.modes import Difference
 from autodiff.testing.packing import widened
+from autodiff.testing.patterns import factor_in_words
 from autodiff.testing.report import GradientMismatch
-from autodiff.testing.search import Failure
+from autodiff.testing.search import Failure, Search
 
 ROWS = 8
 
@@ -67,9 +69,43 @@ def _headline(failure: Failure, name: str) -> str:
     return f"the gradient of {name} is wrong" + (f" at order {failure.order}" if failure.order > 1 else "")
 
 
-def _remarks(failure: Failure, found: Evidence, name: str, culprit: Culprit | None) -> list[str]:
-    pattern = evidence((culprit and culprit.failure) or failure.original or failure).pattern
-    lines = [pattern] if pattern else [found.pattern] if "finite" in found.pattern else []
+def _pattern(failure: Failure, found: Evidence, culprit: Culprit | None) -> str:
+    """The mistake in words. It shows best before shrinking and in the op alone, but must fit what is printed."""
+    if isinstance(failure.finding, Disagreement) and failure.finding.bounds:
+        return found.pattern
+    clearest = (culprit and culprit.failure) or failure.original or failure
+    seen = found if clearest is failure else evidence(clearest)
+    if isinstance(clearest.finding, Disagreement) and clearest.finding.bounds:
+        return ""
+    if seen.pattern or seen.factor is None:
+        return seen.pattern or (found.pattern if "finite" in found.pattern else "")
+    if found.factor is not None and np.isclose(found.factor, seen.factor, rtol=1e-4, atol=0):
+        return factor_in_words(found.factor)
+    if found.factor is not None:
+        return (
+            f"Here the rule gives {found.factor:.6g} times the gradient. On other inputs the factor is different, so "
+            "it may depend on their sizes."
+        )
+    return f"Taken alone, and not as below: {factor_in_words(seen.factor)}" if culprit and culprit.failure else ""
+
+
+def _extent(failure: Failure, search: Search) -> list[str]:
+    """Where the rule was right, if the inputs that are shown are unusual."""
+    others = search.report.tally(f"order {failure.order}").cases
+    if failure is search.when_empty and others:
+        return [f"It fails only on empty inputs: it was right on all the {others} others that could be measured."]
+    if failure.long:
+        shapes = ", ".join(str(x.shape) for x in failure.case.arrays)
+        return [
+            f"It was right on smaller inputs, and fails at the shapes {shapes}. Look at blocks and limits on length."
+        ]
+    return []
+
+
+def _remarks(failure: Failure, found: Evidence, name: str, culprit: Culprit | None, search: Search) -> list[str]:
+    lines = [*_extent(failure, search), *_pattern(failure, found, culprit).splitlines()]
+    if failure.subject.reference is not None and failure.order == 1 and failure.mode == "reverse":
+        lines.append("What is expected is the slope of the reference.")
     if culprit and culprit.name != name:
         lines.append(f"{name} uses it at {culprit.line}.")
     if failure.order > 1:
@@ -80,18 +116,26 @@ def _remarks(failure: Failure, found: Evidence, name: str, culprit: Culprit | No
     if failure.mode == "batching" and not failure.finding.error:
         lines.append("If an op is declared elementwise, each element of its result may depend on that element only.")
     expected, actual = found.expected, found.actual
+    if failure.comparison and failure.comparison.evaluate.adaptive and found.wrong is not None:
+        if np.allclose(found.actual[found.wrong], found.expected[found.wrong], rtol=0.01, atol=0):  # type: ignore[index]
+            lines.append("If the function or its rule solves to a tolerance, state that, as in noise=1e-6.")
     if found.wrong is None and expected is not None and actual is not None:
         lines.append(f"Expected {expected.dtype}{expected.shape}, got {actual.dtype}{actual.shape}.")
     return lines
 
 
 def mismatch(
-    failure: Failure, name: str, culprit: Culprit | None, arguments: tuple[Any, ...], labels: Sequence[str], code: str
+    failure: Failure,
+    search: Search,
+    culprit: Culprit | None,
+    arguments: tuple[Any, ...],
+    labels: Sequence[str],
+    code: str,
 ) -> GradientMismatch:
     """`labels` name the subject's inputs, and `arguments` are the case's, nested as the user had them."""
-    found = evidence(failure)
+    found, name = evidence(failure), search.report.name
     title = _headline(failure, culprit.name if culprit else name)
-    lines = _remarks(failure, found, name, culprit)
+    lines = _remarks(failure, found, name, culprit, search)
     described = [f"inputs:     {', '.join(map(literal, arguments))}"]
     if found.cotangents:
         described.append(f"cotangent:  {', '.join(map(literal, found.cotangents))}")

@@ -9,7 +9,7 @@ import numpy as np
 from autodiff.testing.comparison import Comparison, Disagreement
 from autodiff.testing.modes import Difference
 from autodiff.testing.packing import Arrays, floats, inexact, unpack, widened, widths
-from autodiff.testing.patterns import by_experiment, by_inspection
+from autodiff.testing.patterns import by_experiment, by_inspection, common_factor
 from autodiff.testing.search import Failure
 from autodiff.testing.slopes import measure
 
@@ -26,6 +26,7 @@ class Evidence:
     wrong: np.ndarray | None = None
     cotangents: Arrays = ()
     pattern: str = ""
+    factor: float | None = None  # if the rule is a multiple of the gradient
     curve: np.ndarray | None = None  # rows of (value of one element, measured slope, the rule's)
     at: float = 0.0  # that element's value in the failing case
 
@@ -45,6 +46,8 @@ def evidence(failure: Failure) -> Evidence:
 
     inputs = comparison.subject.inputs
     gradient = comparison.subject.gradients(finding.cotangent[None])[0]
+    if finding.bounds is not None:
+        return _at_kink(comparison, finding, finding.bounds, cotangents)
     coordinate = _wrong_coordinate(comparison, finding, gradient)
     ends = list(accumulate(widths(inputs)))
     index = int(np.searchsorted(ends, coordinate, side="right"))
@@ -63,10 +66,29 @@ def evidence(failure: Failure) -> Evidence:
     others = [unpack(gradient, wide)[i] for i, x in enumerate(inputs) if i != index and inexact(x)]
     with suppress(Exception):
         found.curve, found.at = _curve(comparison, finding, coordinate), comparison.evaluate.point[coordinate]
-    found.pattern = by_inspection(measured, actual, others, found.curve)
+    found.pattern, found.factor = by_inspection(measured, actual, others), common_factor(measured, actual, found.curve)
     with suppress(Exception):
         found.pattern = by_experiment(comparison, finding, expected, own) or found.pattern
     return found
+
+
+def _at_kink(
+    comparison: Comparison, finding: Disagreement, bounds: tuple[float, float], cotangents: Arrays
+) -> Evidence:
+    """No element has a slope of its own there, so the evidence is one number: the slope along a direction."""
+    assert finding.direction is not None
+    length = abs(finding.direction).max()
+    direction, (low, high) = finding.direction / length, np.array(bounds) / length
+    actual = comparison.project(comparison.wide.gradients(finding.cotangent[None]), direction[None])[0, 0]
+    along = ", ".join(
+        np.array2string(x, precision=3, threshold=20) for x in floats(unpack(direction, comparison.wide.inputs))
+    )
+    slope = f"{low:.6g}" if high - low <= 1e-6 * abs(high) else f"{low:.6g} on one side and {high:.6g} on the other"
+    pattern = (
+        f"The function has a kink here. Along {along} its slope is {slope}, and the rule gives {actual:.6g}.\n"
+        "A rule must lie between the one-sided slopes. At a tie, share the gradient or give all of it to one element."
+    )
+    return Evidence(None, np.array(np.clip(actual, low, high)), np.array(actual), np.array(True), cotangents, pattern)
 
 
 def _measured(

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.testing.foreign import FOREIGN, op_by_op
 from autodiff.testing.packing import limits
 from tape.ir.schema import Signature
-from tape.ir.types import Type
+from tape.ir.types import Type, type_of
 from tape.recorder.record import intercepting
 
 ULPS = 3
@@ -31,6 +32,10 @@ def _shaken(x: Any, type_: Type, rng: np.random.Generator) -> Any:
     return x * np.asarray(factor, type_.dtype)
 
 
+def _rounder(rng: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda x: _shaken(x, type_of(x.shape, x.dtype), rng)
+
+
 def jittered(
     signature: Signature, inputs: Sequence[Any], run: Callable[[Sequence[Any]], Any], rng: np.random.Generator
 ) -> Any:
@@ -39,7 +44,8 @@ def jittered(
         return run(inputs)
     if not signature.schema.operator:  # it may round many times inside, which acts as an error in its inputs
         inputs = [_shaken(x, type_, rng) for x, type_ in zip(inputs, signature.inputs, strict=True)]
-    result = run(inputs)
+    inner = op_by_op(signature, inputs, jittering(rng), _rounder(rng)) if signature.schema in FOREIGN else None
+    result = run(inputs) if inner is None else inner
     if signature.items is None:
         return _shaken(result, signature.type, rng)
     return tuple(_shaken(x, type_, rng) for x, type_ in zip(result, signature.outputs, strict=True))

@@ -1,6 +1,9 @@
-"""Counting a function's ops, so that one that does not end at the checker's inputs is stopped."""
+"""Counting a function's ops and calls, so that one that does not end at the checker's inputs is stopped."""
 
 import math
+import sys
+from types import FrameType
+from typing import Any, Self
 
 from tape.recorder.listeners import Span
 from tape.recorder.listening import Listening
@@ -37,3 +40,29 @@ class Meter(Listening):
 
     def follows(self, value: Value) -> bool:
         return False
+
+
+class CallMeter:
+    """Counts the calls of Python and C functions in its `with` block, and raises Runaway once they pass the limit.
+
+    This measures code that records no ops, such as SciPy's solvers, with no clock. It counts nothing if
+    there is no limit, or under a profiler.
+    """
+
+    def __init__(self, limit: float) -> None:
+        self.limit, self.count = limit, 0
+
+    def __enter__(self) -> Self:
+        if sys.getprofile() is None and self.limit < math.inf:
+            sys.setprofile(self._count)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if sys.getprofile() == self._count:
+            sys.setprofile(None)
+
+    def _count(self, frame: FrameType, event: str, argument: Any) -> None:
+        self.count += event.endswith("call")
+        if self.count > self.limit and event == "call":
+            self.limit = math.inf
+            raise Runaway(f"the function was still running after {self.count} calls")

@@ -1,14 +1,15 @@
 """Valid inputs for an op, from what its schema says, or else by trying."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations, islice, product
+from functools import partial
+from itertools import combinations, count, islice, product
 from typing import Any, TypeVar
 
 import numpy as np
 
 from autodiff.extend.define_op import DEFINITIONS
 from autodiff.testing.packing import inexact
-from autodiff.testing.spaces import Case, Family, Shapes, Slot, Space, weight
+from autodiff.testing.spaces import Case, Family, Growth, Shapes, Slot, Space, weight
 from autodiff.testing.subject import Subject
 from autodiff.testing.values import REGIMES, Regime, Rng, values, within
 from gradients.registry import RULES, is_built_in
@@ -34,13 +35,14 @@ def op_subject(schema: Schema, case: Case) -> Subject:
 
 
 class _Draw:
-    """The choices that a schema's `sample` asks for."""
+    """The choices that a schema's `sample` asks for. `long` fixes some sizes, by the order in which they are drawn."""
 
-    def __init__(self, regime: Regime, rng: Rng, dtype: np.dtype, sizes: Sequence[int]) -> None:
-        self.regime, self.rng, self.dtype, self.sizes = regime, rng, dtype, sizes
+    def __init__(self, regime: Regime, rng: Rng, dtype: np.dtype, sizes: Sequence[int], long: dict[int, int]) -> None:
+        self.regime, self.rng, self.dtype, self.sizes, self.long = regime, rng, dtype, sizes, long
+        self.drawn = count()
 
     def size(self, minimum: int = 0) -> int:
-        return max(minimum, self.choice(self.sizes))
+        return self.long.get(next(self.drawn)) or max(minimum, self.choice(self.sizes))
 
     def shape(self, min_rank: int = 0, min_size: int = 0) -> Shape:
         rank = self.choice([1, 1, 2] if min(self.sizes) > 1 else [0, 1, 2, 3])
@@ -62,8 +64,10 @@ class _Samples:
     def __init__(self, schema: Schema, dtype: np.dtype, attrs: dict[str, Any], domain: Sequence[Bounds]) -> None:
         self.schema, self.dtype, self.attrs, self.domain = schema, dtype, attrs, domain
 
-    def _sample(self, regime: Regime, rng: Rng, sizes: Sequence[int]) -> Case | None:
-        inputs, attrs = (self.schema.sample or _sample_reduction)(_Draw(regime, rng, self.dtype, sizes))
+    def _sample(
+        self, regime: Regime, rng: Rng, sizes: Sequence[int], long: dict[int, int] | None = None
+    ) -> Case | None:
+        inputs, attrs = (self.schema.sample or _sample_reduction)(_Draw(regime, rng, self.dtype, sizes, long or {}))
         arrays = [np.asarray(x) for x in inputs]
         for index, (x, bounds) in enumerate(zip(arrays, self.domain, strict=False)):
             if inexact(x) and not (inside := within(x, bounds, closed=False)).all():
@@ -82,10 +86,19 @@ class _Samples:
             if drawn and weight([x.shape for x in drawn.arrays]) < now:
                 yield drawn
 
+    def admits(self, case: Case) -> bool:
+        return False
+
+    def growths(self, rng: Rng) -> list[Growth]:
+        def case(which: int, size: int, regime: Regime) -> Case | None:
+            return self._sample(regime, rng, [2, 3], {which: size})
+
+        return [partial(case, which) for which in range(3)]
+
 
 def _sample_reduction(draw: Draw) -> tuple[list[np.ndarray], dict[str, Any]]:
     shape = draw.shape(1)
-    subsets = [axes for count in range(1, len(shape) + 1) for axes in combinations(range(len(shape)), count)]
+    subsets = [axes for rank in range(1, len(shape) + 1) for axes in combinations(range(len(shape)), rank)]
     return [draw.array(*shape)], {"axes": draw.choice(subsets)}
 
 

@@ -6,8 +6,8 @@ from autodiff.testing.comparison import Comparison, Disagreement
 from autodiff.testing.packing import Arrays
 
 
-def by_inspection(expected: np.ndarray, actual: np.ndarray, others: Arrays, curve: np.ndarray | None) -> str:
-    """How the two differ, if it is plain."""
+def by_inspection(expected: np.ndarray, actual: np.ndarray, others: Arrays) -> str:
+    """How the two differ, if it is plain and is not by a factor."""
     known = np.isfinite(expected)
 
     def matches(candidate: np.ndarray) -> bool:
@@ -17,10 +17,8 @@ def by_inspection(expected: np.ndarray, actual: np.ndarray, others: Arrays, curv
         return f"The rule gives {'NaN' if np.isnan(actual[known]).any() else 'infinity'} where the slope is finite."
     if not known.any() or matches(actual):
         return ""
-    if not actual[known].any():
-        return "The rule gives zero: is part of it held constant, or computed outside `ad`?"
-    if matches(-actual):
-        return "The sign is wrong."
+    if not actual[known].any() or matches(-actual):
+        return ""
     if matches(actual.conj()):
         return "The rule gives the complex conjugate of the gradient."
     if actual.ndim > 1 and matches(actual.swapaxes(-1, -2)):
@@ -29,12 +27,29 @@ def by_inspection(expected: np.ndarray, actual: np.ndarray, others: Arrays, curv
         return "The rule gives this gradient to another input: are two swapped?"
     if matches(np.flip(actual)):
         return "The rule gives the elements in reverse order."
+    return ""
+
+
+def common_factor(expected: np.ndarray, actual: np.ndarray, curve: np.ndarray | None) -> float | None:
+    """The number by which the gradient is multiplied in the rule, if there is one and it is not chance."""
+    known = np.isfinite(expected)
+    if not known.any() or not np.isfinite(actual[known]).all():
+        return None
     largest = np.argmax(np.where(known, abs(expected), 0))
     factor = actual.flat[largest] / expected.flat[largest]
+    if not (3e-4 < abs(factor - 1) < np.inf and abs(factor.imag) < 1e-9):
+        return None
     steady = known.sum() > 1 or (curve is not None and np.allclose(curve[:, 2], factor * curve[:, 1], 1e-4, 0))
-    if steady and 3e-4 < abs(factor - 1) < np.inf and abs(factor.imag) < 1e-9 and matches(actual / factor):
-        return f"The rule is off by a constant factor: it gives {factor.real:.6g} times the gradient."
-    return ""
+    telling = steady or factor == 0 or abs(factor + 1) < 1e-5
+    return float(factor.real) if telling and np.allclose(actual[known], factor * expected[known], 1e-5, 0) else None
+
+
+def factor_in_words(factor: float) -> str:
+    if factor == 0:
+        return "The rule gives zero: is part of it held constant, or computed outside `ad`?"
+    if abs(factor + 1) < 1e-5:
+        return "The sign is wrong."
+    return f"The rule is off by a constant factor: it gives {factor:.6g} times the gradient."
 
 
 def by_experiment(comparison: Comparison, finding: Disagreement, expected: np.ndarray, own: np.ndarray) -> str:

@@ -41,12 +41,14 @@ class Report:
     Attributes:
         cases: how many sets of inputs were examined.
         checks: a tally under each of "order 1", "order 2", ..., "forward" and "batching".
+        noise: the largest relative noise, beyond rounding, that was measured in the function and allowed for.
     """
 
     name: str
     seed: int
     cases: int = 0
     checks: dict[str, Tally] = field(default_factory=dict)
+    noise: float = 0.0
 
     def tally(self, check: str) -> Tally:
         return self.checks.setdefault(check, Tally())
@@ -54,7 +56,8 @@ class Report:
     def _parts(self) -> tuple[str, list[tuple[str, str]]]:
         title = f"{self.name} passed, on {self.cases} set{'s' * (self.cases != 1)} of inputs (seed {self.seed})"
         names = sorted(self.checks, key=lambda name: (not name.startswith("order"), name == "batching", name))
-        return title, [(name, str(self.checks[name])) for name in names]
+        noise = [("noise", f"about {self.noise:.0e} of the values, as from a solver's tolerance, was allowed for")]
+        return title, [(name, str(self.checks[name])) for name in names] + noise * (self.noise > 0)
 
     def __repr__(self) -> str:
         title, rows = self._parts()

@@ -28,11 +28,14 @@ class Slopes(NamedTuple):
     resting: np.ndarray  # on a stair, so that zero is as right as the slope of the staircase
     reach: np.ndarray  # how far the output moves over the longest step
     finest: np.ndarray  # the shortest step in each direction
+    left: np.ndarray  # the one-sided slopes, which differ at a kink
+    right: np.ndarray
+    one_sided_error: np.ndarray  # infinite unless both exist
 
 
 def measure(evaluate: Evaluator, directions: np.ndarray, rng: np.random.Generator) -> Slopes:
     """The slope of every output along each direction."""
-    levels = 36 if evaluate.batched else 18
+    levels = 36 if evaluate.cheap else 18
     count = max(1, 1_000_000 // (levels * max(evaluate.point.size, evaluate.value.size)))
     parts = [_measure(evaluate, directions[i : i + count], levels, rng) for i in range(0, len(directions), count)]
     return Slopes(*map(np.concatenate, zip(*parts, strict=True)))
@@ -43,19 +46,19 @@ def _measure(evaluate: Evaluator, directions: np.ndarray, levels: int, rng: np.r
     eps = limits(*evaluate.subject.inputs).eps
     sizes = np.where(point == 0, 1e-6 * np.min(abs(point), where=abs(point) > 0, initial=1.0), abs(point))
     finest = np.maximum(8 * eps * np.min(sizes / abs(directions), axis=1, where=directions != 0, initial=1.0), 1e-300)
-    ratio = np.minimum((0.7 / finest) ** (1 / (levels - 1)), 8.1 if evaluate.batched else 61.0)
+    ratio = np.minimum((0.7 / finest) ** (1 / (levels - 1)), 8.1 if evaluate.cheap else 61.0)
     steps = (finest * ratio ** np.arange(levels)[:, None])[:, None, :, None] * np.array([-1.0, 1.0])[:, None, None]
     points = point + steps * directions
     values = evaluate(points)
 
     shaken = points * (1 + (directions != 0) * rng.uniform(-2 * eps, 2 * eps, points.shape))
-    probed = levels if evaluate.batched else 2
+    probed = levels if evaluate.cheap else 2
     moved = np.zeros_like(values)
     moved[:probed] = np.nan_to_num(abs(evaluate(shaken[:probed], rng) - values[:probed]), nan=0.0, posinf=np.inf)
     rises = values - value
     noise = np.maximum(_with_neighbours(moved), moved[:4].max(axis=(0, 1)))
     noise += eps * (abs(values) + abs(value)) + 1e-320
-    if not evaluate.batched:
+    if not evaluate.cheap:
         extent = np.max(abs(point) / abs(directions), 1, where=directions != 0, initial=0)  # in steps
         noise += eps * abs(rises / steps) * extent[:, None]
 
@@ -79,8 +82,8 @@ def _measure(evaluate: Evaluator, directions: np.ndarray, levels: int, rng: np.r
     (left, right), error = _at(slopes, best), _at(errors, best)
 
     diverges = (abs(secants[0]) > 1.5 * abs(secants[2])) & (abs(secants[0]) > 3 * bars[0])
-    rough = ~(abs(left - right) <= error.sum(axis=0)) | ~np.isfinite(error).all(axis=0) | diverges.any(axis=0)
-    rough |= stepped & (hidden > HIDDEN_ROUNDING)
+    broken = ~np.isfinite(error).all(axis=0) | diverges.any(axis=0) | (stepped & (hidden > HIDDEN_ROUNDING))
+    rough = broken | ~(abs(left - right) <= error.sum(axis=0))
     low, high = np.minimum(left - error[0], right - error[1]), np.maximum(left + error[0], right + error[1])
     reach = np.nan_to_num(abs(_at(rises, np.isfinite(rises).cumsum(axis=0).argmax(axis=0))), posinf=0).min(axis=0)
     middle = np.where(error[0] < error[1], left, right)
@@ -92,6 +95,9 @@ def _measure(evaluate: Evaluator, directions: np.ndarray, levels: int, rng: np.r
         (rises[:2] == 0).all(axis=(0, 1)) & (stepped | (reach == 0)),
         reach,
         finest,
+        np.where(broken, 0, left),
+        np.where(broken, 0, right),
+        np.where(broken, np.inf, error.max(axis=0)),
     )
 
 

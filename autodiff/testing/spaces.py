@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, islice, product
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,9 @@ from tape.ir.schema import Bounds
 from tape.ir.types import Shape
 
 Shapes = tuple[Shape, ...]
+Axes = tuple[tuple[int, int], ...]  # each is the index of an input, and one of its axes
+
+GROWTH_TRIES = 120
 
 
 class Case(NamedTuple):
@@ -25,12 +29,21 @@ class Case(NamedTuple):
     context: Any = None
 
 
+Growth = Callable[[int, Regime], Case | None]  # from the length of some axes, and a regime
+
+
 class Space(Protocol):
     def draw(self, regime: Regime, rng: Rng, index: int) -> Case | None:
         """The search's case number `index`."""
 
     def simpler(self, case: Case) -> Iterator[Case]:
         """Cases of this space that are simpler than this one, the boldest first."""
+
+    def admits(self, case: Case) -> bool:
+        """Whether a drawn case is still of this space after its floats were changed."""
+
+    def growths(self, rng: Rng) -> list[Growth]:
+        """For each set of axes that can grow together, the cases in which they do."""
 
 
 @dataclass(frozen=True)
@@ -106,13 +119,10 @@ class Family:
         rng: Rng,
         candidates: Sequence[Shapes] | None = None,
     ) -> None:
-        self.slots, self.context = slots, context
+        self.slots, self.context, self.accepts, self.candidates = slots, context, accepts, candidates
+        self.growing: list[Axes] = []
         tried = list(dict.fromkeys(_resizings(slots, rng) if candidates is None else candidates))
-        self.shapes = [
-            shapes
-            for shapes in tried
-            if accepts(Case([slot.typical(shape, rng) for slot, shape in zip(slots, shapes, strict=True)], context))
-        ]
+        self.shapes = [shapes for shapes in tried if self._takes(shapes, rng)]
         # Most cases share a few roomy shapes, which reuses their graphs. Every third has an odd one.
         sized = [s for s in self.shapes if all(map(math.prod, s))] or self.shapes
         self.roomy = sorted(sized, key=_distance_from_roomy)[:2]
@@ -127,6 +137,10 @@ class Family:
         ]
         self.odd = list(dict.fromkeys(self.odd + rest))[:12]
         self.shapes.sort(key=weight)
+
+    def _takes(self, shapes: Shapes, rng: Rng) -> bool:
+        arrays = [slot.typical(shape, rng) for slot, shape in zip(self.slots, shapes, strict=True)]
+        return self.accepts(Case(arrays, self.context))
 
     def draw(self, regime: Regime, rng: Rng, index: int) -> Case | None:
         if not self.shapes:
@@ -146,6 +160,11 @@ class Family:
     def simpler(self, case: Case) -> Iterator[Case]:
         arrays = case.arrays
         now = weight([x.shape for x in arrays])
+        grown = self._less_grown(tuple(x.shape for x in arrays))
+        for shapes in grown:
+            yield case._replace(arrays=[_window(x, s, 0) for x, s in zip(arrays, shapes, strict=True)])
+        if grown:  # every small shape has passed
+            return
         for shapes in self.shapes:
             if weight(shapes) >= now:
                 break
@@ -159,6 +178,57 @@ class Family:
                 for plainer in _plainer(x):
                     if within(plainer, slot.bounds, slot.closed).all():
                         yield case._replace(arrays=[*arrays[:index], plainer, *arrays[index + 1 :]])
+
+    def admits(self, case: Case) -> bool:
+        return all(
+            np.array_equal(x, slot.example) if slot.fixed else within(x, slot.bounds, slot.closed).all()  # type: ignore[arg-type]
+            for slot, x in zip(self.slots, case.arrays, strict=True)
+        )
+
+    def growths(self, rng: Rng) -> list[Growth]:
+        def case(axes: Axes, size: int, regime: Regime) -> Case:
+            pairs = zip(self.slots, self._grown(axes, size), strict=True)
+            return Case([slot.fill(shape, regime, rng) for slot, shape in pairs], self.context)
+
+        self.growing = []
+        for axes in islice(self._axis_sets(), GROWTH_TRIES) if self.shapes else ():
+            if not set(axes) <= set().union(*self.growing) and self._takes(self._grown(axes, 11), rng):
+                self.growing.append(axes)
+        return [partial(case, axes) for axes in self.growing]
+
+    def _axis_sets(self) -> Iterator[Axes]:
+        """Which axes must grow together is unknown. Try each alone, then those that have equal lengths, then pairs."""
+        base = self.roomy[0]
+        axes = [(i, axis) for i, shape in enumerate(base) for axis in range(len(shape))]
+        if self.candidates is None:
+            axes = [(i, axis) for i, axis in axes if self.slots[i].shape[axis] is None]
+        elif len(self.candidates) == 1:
+            return
+        examples = tuple(shape if s.example is None or s.example.ndim != len(shape) else s.example.shape
+                         for s, shape in zip(self.slots, base, strict=True))  # fmt: skip
+        groups = [
+            tuple((i, axis) for i, axis in axes if shapes[i][axis] == size)
+            for shapes in (examples, base)
+            for size in sorted({shapes[i][axis] for i, axis in axes})
+        ]
+        pairs = [pair for group in groups for pair in combinations(group[:6], 2)]
+        triples = [triple for group in groups for triple in combinations(group[:6], 3)]
+        yield from dict.fromkeys([*combinations(axes, 1), *pairs, *groups, *triples, *combinations(axes[:12], 2)])
+
+    def _grown(self, axes: Axes, size: int) -> Shapes:
+        """The longest of the axes gets this size, and the others keep their distance from it."""
+        base = self.roomy[0]
+        extra = size - max(base[i][axis] for i, axis in axes)
+        return tuple(tuple(n + extra * ((i, a) in axes) for a, n in enumerate(s)) for i, s in enumerate(base))
+
+    def _less_grown(self, shapes: Shapes) -> list[Shapes]:
+        """If these are grown shapes, shorter ones: just past each round size, and then one less."""
+        for axes in self.growing:
+            size = max(shapes[i][axis] for i, axis in axes)
+            if size > 8 and shapes == self._grown(axes, size) and shapes not in self.shapes:
+                sizes = [n + 1 for n in (4, 8, 10, 16, 20, 32, 50, 64, 100, 128, 200, 256, 512) if n + 1 < size]
+                return [self._grown(axes, n) for n in dict.fromkeys([*sizes, size - 1])]
+        return []
 
 
 def _distance_from_roomy(shapes: Shapes) -> float:
