@@ -85,7 +85,8 @@ class Comparison:
         if not self.complete:
             ends = np.cumsum([0, *widths(self.subject.inputs)])
             inputs = [group for a, b in pairwise(ends) if (group := free[(a <= free) & (free < b)]).size]
-            edges = self.rng.permutation([group[end] for group in inputs for end in (0, -1)])
+            edges = [group[end] for group in sorted(inputs, key=len, reverse=True) for end in (0, -1)]
+            edges[2:] = self.rng.permutation(edges[2:])
             special = self.rng.permutation(np.flatnonzero(self.evaluate.point == 0))[: count // 3]
             chosen = dict.fromkeys([*special, *edges[: count - count // 3], *self.rng.permutation(free)[:count]])
             groups = [*np.sort(list(chosen)[:count])[:, None], *(inputs if len(inputs) > 1 else [])]

@@ -94,7 +94,7 @@ def _extent(failure: Failure, search: Search) -> list[str]:
     others = search.report.tally(f"order {failure.order}").cases
     if failure is search.when_empty and others:
         return [f"It fails only on empty inputs: it was right on all the {others} others that could be measured."]
-    if failure.long:
+    if failure.long and max(max(x.shape, default=0) for x in failure.case.arrays) > 8:
         shapes = ", ".join(str(x.shape) for x in failure.case.arrays)
         return [
             f"It was right on smaller inputs, and fails at the shapes {shapes}. Look at blocks and limits on length."

@@ -69,9 +69,8 @@ class Failure:
 def isolated() -> Iterator[None]:
     """Run on NumPy, which starts at once, unseen by the caller's tapes and in silence about overflow."""
     quiet = warnings.catch_warnings(action="ignore")
-    with paused(*thread.log.listeners), execution("numpy"), device(HOST), np.errstate(all="ignore"), quiet:
-        with interpreted():
-            yield
+    with paused(*thread.log.listeners), execution("numpy"), interpreted(), device(HOST), np.errstate(all="ignore"), quiet:
+        yield
 
 
 @dataclass
@@ -98,10 +97,10 @@ class Search:
 
     def accepts(self, case: Case, longer: int = 1) -> bool:
         """`longer` is how many times longer than usual the function may run."""
+        ops, calls = min(self.op_limit * longer, max(self.op_limit, MAX_OPS)), (self.call_limit or math.inf) * longer
         try:
-            with Meter(min(self.op_limit * longer, max(self.op_limit, MAX_OPS))) as meter:
-                with CallMeter((self.call_limit or math.inf) * longer):
-                    self.subject_of(case).validate()
+            with Meter(ops) as meter, CallMeter(calls):
+                self.subject_of(case).validate()
         except Exception as error:
             self.refusal = error
             return False

@@ -141,16 +141,16 @@ def aims(subject: Subject, arguments: int, work: int) -> Iterator[Aim]:
 
 
 def _around(roots: Sequence[float], eps: float) -> Iterator[tuple[float, bool]]:
-    """Values beside, at and between the roots. Zero and its surroundings are among the usual regimes."""
+    """Values between, beside and at the roots. Zero and its surroundings are among the usual regimes."""
     step = max(1e-6, min(256 * eps, 0.02))  # past where a rule's and a function's threshold may differ by rounding
+    for low, high in pairwise(roots):
+        if high - low > 4 * step * abs(high):
+            yield 0.47 * low + 0.53 * high, True
     for root in filter(None, roots):
         yield root * (1 - step), False
         yield root * (1 + step), False
         if eps < 1e-10 or float(np.float16(root)) == root:  # or the rule and double precision would see different sides
             yield root, False
-    for low, high in pairwise(roots):
-        if high - low > 4 * step * abs(high):
-            yield 0.47 * low + 0.53 * high, True
 
 
 class _Line:
