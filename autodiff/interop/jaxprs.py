@@ -167,7 +167,7 @@ def _top_k(x: Tensor, *, k: int, axis: int = -1, **_: Any) -> list[Tensor]:
 def _lu(a: Tensor, **_: Any) -> list[Tensor]:
     """Gaussian elimination with partial pivoting: the factors, the pivots and the permutation."""
     rows, columns = ops.iota(a.shape[-2]), ops.iota(a.shape[-1])
-    permutation, pivots = ops.expanded(rows, a.shape[:-1]), []
+    permutation, pivots = ops.expanded(rows, a.shape[:-1]), [ops.zeros((*a.shape[:-2], 0), int64)]
     for k in range(min(a.shape[-2:])):
         pivots.append(pivot := ops.argmax(ops.where(rows >= k, ops.abs(a[..., k]), -1), -1, keepdims=True))
         swap = ops.where(rows == k, pivot, ops.where(rows == pivot, k, rows))

@@ -88,8 +88,8 @@ def from_torch(f: Callable[..., Any]) -> Callable[..., Any]:
         others = [None if flag else x for x, flag in zip(leaves, flags, strict=True)]
 
         def call(tensors: Sequence[Any], differentiated: bool) -> tuple[list[Any], Any]:
-            args, kwargs = structure.unflatten(spread([x.clone() for x in tensors], flags, others))
             with separate_log(), torch.set_grad_enabled(differentiated):
+                args, kwargs = structure.unflatten(spread([x.clone() for x in tensors], flags, others))
                 results, nesting = flatten_any(_plain_tuple(f(*args, **kwargs)))
             return list(map(torch.as_tensor, results)), nesting
 

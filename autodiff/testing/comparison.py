@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from autodiff.testing.evaluation import Evaluator
+from autodiff.testing.evaluation import Evaluator, Refused
 from autodiff.testing.jitter import jittering
 from autodiff.testing.noise import allowance, measured_noise
 from autodiff.testing.packing import floats, limits, pack, unpack, weights, widths
@@ -19,6 +19,7 @@ RELATIVE = 1e-7  # lets a rule spell a constant to eight digits
 DECISIVE = 0.25  # a comparison counts if it would have seen an error of this fraction
 STATIONARY = 1e-4
 JITTERS = 8
+GIVEN_EFFORT, SEARCH_EFFORT = 40_000, 6000  # about how many elements to compute for each step of the ladder
 
 
 @dataclass
@@ -35,9 +36,10 @@ class Comparison:
     """Measures a subject's slopes on creation. `disagreement` then holds its gradient against them.
 
     Args:
-        effort: about how many elements to compute for each step of the ladder.
         given: the user chose this point. Then a kink spoils only its own direction, and not the whole output.
-        noise: the relative error of the function's values, beyond rounding, as far as it is known.
+        noise: the relative error of the function's values, beyond rounding, as the caller stated it.
+        most_work: raise Refused if measuring would cost more than this.
+        patient: if a coarse ladder measures nothing, try a fine one, which may fit between rounding and curvature.
 
     Attributes:
         wide: the subject in double precision.
@@ -46,11 +48,19 @@ class Comparison:
     """
 
     def __init__(
-        self, subject: Subject, effort: int, given: bool, rng: np.random.Generator, noise: float = 0.0
+        self,
+        subject: Subject,
+        given: bool,
+        rng: np.random.Generator,
+        noise: float = 0.0,
+        most_work: float = np.inf,
+        patient: bool = False,
     ) -> None:
         self.subject, self.given, self.rng, self.noise = subject, given, rng, noise
         self.wide = subject.in_double()
         self.evaluate = Evaluator(self.wide.measured)
+        if self.evaluate.work > most_work:
+            raise Refused
         self.narrow = any(a.dtype != b.dtype for a, b in zip(subject.inputs, self.wide.inputs, strict=True))
         self.outputs = subject.run() if self.narrow or subject.reference else self.evaluate.outputs
         self.value = pack(subject.measured.run() if subject.reference else self.outputs)
@@ -61,9 +71,13 @@ class Comparison:
         self.empty = not (self.scales.any() and self.value.size)
         self.smooth = self.calm = bool(np.isfinite(self.value).all())
         if not self.empty:
+            effort = GIVEN_EFFORT if given else SEARCH_EFFORT
             affordable = effort // self.evaluate.size if self.evaluate.batched else effort // 3000
             self.directions = self._directions(min(max(affordable, 3), 96))
             self.slopes = measure(self.evaluate, self.directions, rng)
+            blurred = not (self.slopes.error < DECISIVE * abs(self.slopes.value)).any()
+            if patient and blurred and not self.evaluate.cheap and self.evaluate.work < 1000:
+                self.slopes = measure(self.evaluate, self.directions, rng, fine=True)
             self.unusable = self._unusable()
             self.smooth = not self.unusable.any()
             scale = abs(self.slopes.value) + self.slopes.reach
@@ -152,7 +166,10 @@ class Comparison:
         if self.evaluate.adaptive and ((gap > tolerance) & alike[:, None]).any():
             tolerance += self._solver_error(cotangents)
         for row, column in np.argwhere((gap > tolerance) & alike[:, None])[:4]:
-            if self._is_steady(cotangents[row], column, gap[row, column] - tolerance[row, column]):
+            excess = gap[row, column] - tolerance[row, column]
+            if self._is_confirmed(cotangents[row], gradients[row], column) and self._is_steady(
+                cotangents[row], column, excess
+            ):
                 return Disagreement(cotangents[row], self.directions[column])
 
         agree = valid & (gap <= tolerance)
@@ -224,6 +241,16 @@ class Comparison:
                 return self.subject.gradients(cotangents)
         except Exception:
             return np.full((len(cotangents), self.scales.size), np.nan)
+
+    def _is_confirmed(self, cotangent: np.ndarray, gradient: np.ndarray, column: int) -> bool:
+        """Whether a fine ladder sees the gap too. A coarse one can underrate its own error."""
+        if self.evaluate.cheap:
+            return True
+        direction = self.directions[column, None]
+        slopes = measure(self.evaluate, direction, self.rng, fine=True)
+        expected, tolerance = self.expectation(cotangent[None], slopes, direction, gradient[None])
+        gap = abs(self.project(gradient[None], direction) - expected)
+        return bool(gap > tolerance) and not slopes.rough[0, cotangent != 0].any()
 
     def _is_steady(self, cotangent: np.ndarray, column: int, excess: float) -> bool:
         """Whether the rule stays put over the steps that it takes to see the gap.

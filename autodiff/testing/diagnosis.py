@@ -116,7 +116,7 @@ def _remarks(failure: Failure, found: Evidence, name: str, culprit: Culprit | No
     if failure.mode == "batching" and not failure.finding.error:
         lines.append("If an op is declared elementwise, each element of its result may depend on that element only.")
     expected, actual = found.expected, found.actual
-    if failure.comparison and failure.comparison.evaluate.adaptive and found.wrong is not None:
+    if failure.comparison and failure.comparison.evaluate.adaptive and found.wrong is not None and found.wrong.any():
         if np.allclose(found.actual[found.wrong], found.expected[found.wrong], rtol=0.01, atol=0):  # type: ignore[index]
             lines.append("If the function or its rule solves to a tolerance, state that, as in noise=1e-6.")
     if found.wrong is None and expected is not None and actual is not None:

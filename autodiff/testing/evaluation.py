@@ -28,7 +28,7 @@ OWN_CALLS, CALLS_PER_OP = 400, 40  # more than the library itself makes in a run
 
 
 class Refused(Exception):
-    """The subject raises at its own point, as a gradient may where the function is singular."""
+    """The subject raises at its own point, as a gradient may where the function is singular; or it costs too much."""
 
 
 class _Interpreter:
@@ -107,14 +107,14 @@ class Evaluator:
     @property
     def call_limit(self) -> float:
         """How many calls a run at other values may make. A solver can take for ever at extreme ones."""
-        return 10 * (self.calls + CALLS_PER_OP * self.ops) + 30_000 if self.calls > 1 else math.inf
+        return 4 * (self.calls + CALLS_PER_OP * self.ops) + 10_000 if self.calls > 1 else math.inf
 
     @property
     def work(self) -> int:
         """What it costs to measure slopes here, in units of about 50 µs."""
         if self.batched:
             return 4 * self.ops + self.size // (5 if self.cheap else 20)
-        return (40 * self.ops + 2 * self.size if self.graph is None else 150 + self.size // 20) + 2 * self.calls
+        return (40 * self.ops + 2 * self.size if self.graph is None else 150 + self.size // 20) + 8 * self.calls
 
     def __call__(self, points: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """The values at `points[level, ...]`. Higher levels are further away, and are NaN once the function fails."""
@@ -142,7 +142,8 @@ class Evaluator:
         """One level after another, until the function fails."""
         with suppress(Exception):
             for level, point in enumerate(points):
-                with Meter(20 * self.ops + 1000), CallMeter(self.call_limit):
+                near = (abs(point - self.point) <= 0.01 * abs(self.point)).all()  # counting calls would triple the time
+                with Meter(20 * self.ops + 1000), CallMeter(math.inf if near else self.call_limit):
                     values[level] = pack(self.subject.at(unpack(point, self.subject.inputs)).run())
 
     def _fill(self, values: np.ndarray, points: np.ndarray, rng: np.random.Generator | None) -> None:

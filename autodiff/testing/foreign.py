@@ -95,9 +95,14 @@ def _observer() -> Any:
                 _report(self.compared, name.rstrip("_"), args)
             result = op(*args, **(kwargs or {}))
             rounds = name in _SUMS or (torch.Tag.pointwise in op.tags and name not in _EXACT and name[-1] != "_")
-            if self.rounder is None or not rounds or not torch.is_tensor(result):
-                return result
-            return result.copy_(from_array(np.asarray(self.rounder(to_array(result)))))
+            solves = name.lstrip("_").startswith("linalg_")
+            first = result[0] if isinstance(result, tuple) else result
+            if self.rounder is not None and (rounds or solves) and torch.is_tensor(first):
+                x = to_array(first)
+                size = np.full_like(x, abs(x).max(initial=0)) if solves else x  # LAPACK is accurate only as a whole
+                if (rounded := np.asarray(self.rounder(size))) is not size:
+                    first.copy_(from_array(np.asarray(x + (rounded - size) if solves else rounded)))
+            return result
 
     return Observer
 

@@ -42,10 +42,11 @@ def jittered(
     """`run(inputs)`, on arrays or Tensors, as another correct implementation of the op might round it."""
     if not _rounds(signature):
         return run(inputs)
+    if signature.schema in FOREIGN and (inner := op_by_op(signature, inputs, jittering(rng), _rounder(rng))):
+        return inner
     if not signature.schema.operator:  # it may round many times inside, which acts as an error in its inputs
         inputs = [_shaken(x, type_, rng) for x, type_ in zip(inputs, signature.inputs, strict=True)]
-    inner = op_by_op(signature, inputs, jittering(rng), _rounder(rng)) if signature.schema in FOREIGN else None
-    result = run(inputs) if inner is None else inner
+    result = run(inputs)
     if signature.items is None:
         return _shaken(result, signature.type, rng)
     return tuple(_shaken(x, type_, rng) for x, type_ in zip(result, signature.outputs, strict=True))

@@ -4,17 +4,18 @@ Where the function is convex or concave, the rule must lie between the one-sided
 allows any way of sharing a gradient among ties, as long as the shares add up. At other kinks nothing is asked.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from autodiff.testing.comparison import Comparison, Disagreement
-from autodiff.testing.packing import weights
+from autodiff.testing.packing import unpack, weights
 from autodiff.testing.slopes import measure
 
 SLACK = 0.01  # the rule's rounding is not measured here, since jitter would break the ties
 SHARP = 1e-4
-PROBES = 12
+PROBES = 18
 
 
 class _Sides(NamedTuple):
@@ -63,28 +64,38 @@ def kink_disagreement(comparison: Comparison) -> Disagreement | None:
         gradients = comparison.wide.gradients(cotangents)
     outside = excess(cotangents, gradients) > 0
     for row, column in np.argwhere(outside)[:3]:
-        cotangent = cotangents[row] * _is_bounded(comparison, directions[column], sides, column, size)
+        cotangent = cotangents[row]
+        while (used := np.flatnonzero(cotangent)).size > 1:  # a sum is out of bounds only if one of its terms is
+            halves = np.array([cotangent * np.isin(range(cotangent.size), part) for part in np.array_split(used, 2)])
+            cotangent = halves[excess(halves, comparison.wide.gradients(halves))[:, column].argmax()]
         if excess(cotangent[None], comparison.wide.gradients(cotangent[None]))[0, column] > 0:
-            low, high = sides.bounds(cotangent)
-            return Disagreement(cotangent, directions[column], bounds=(low[column], high[column]))
+            if _is_convex_or_concave(comparison, cotangent, directions[column], size[used[0]]):
+                low, high = sides.bounds(cotangent)
+                return Disagreement(cotangent, directions[column], bounds=(low[column], high[column]))
     low, high = sides.bounds(cotangents)
     confirmed = ~outside & np.isfinite(comparison.project(gradients, directions))
     comparison.decisive += int((confirmed & (high - low < SLACK * abs(high))).sum())
     return None
 
 
-def _is_bounded(
-    comparison: Comparison, direction: np.ndarray, sides: _Sides, column: int, size: np.ndarray
-) -> np.ndarray:
-    """For each output, whether its one-sided slopes along `direction` bound those on parallel lines close by.
+def _is_convex_or_concave(comparison: Comparison, cotangent: np.ndarray, direction: np.ndarray, size: float) -> bool:
+    """Whether one output's one-sided slopes along a line bound its slopes on parallel lines close by.
 
-    They do if it is convex or concave. The median of three equal numbers is neither: it has no slope in any one of
-    them, until the other two have moved apart.
+    The median of three equal numbers fails this: it has no slope in any one of them until the other two move apart.
+    The lines are along `direction`, and along the gradient at points close by, where a failure is likeliest.
     """
-    spans = np.resize([0.3, 1, 4], PROBES)[:, None]
-    offsets = spans * comparison.scales * comparison.rng.uniform(-1, 1, (PROBES, direction.size))
-    near = measure(comparison.evaluate, np.concatenate([offsets, offsets + direction]) / 5, comparison.rng)
-    steps = 5 * np.concatenate([side[PROBES:] - side[:PROBES] for side in (near.left, near.right)])
-    margin = SLACK * size / 4
-    inside = (sides.low[column] - margin <= steps) & (steps <= sides.high[column] + margin)
-    return inside.all(axis=0) & (10 * near.one_sided_error <= margin).all(axis=0)
+    wide, scales, output = comparison.wide, comparison.scales, np.flatnonzero(cotangent)[0]
+    offsets = scales * comparison.rng.uniform(-1, 1, (PROBES, scales.size))
+    lines = np.tile(direction, (PROBES, 1))
+    for index, offset in enumerate(offsets[: PROBES // 2]):
+        with suppress(Exception):
+            beside = wide.at(unpack(comparison.evaluate.point + 1e-5 * offset, wide.inputs))
+            gradient = np.nan_to_num(beside.gradients(cotangent[None])[0])
+            lines[index] = scales * np.sign(gradient) * (abs(gradient) >= abs(gradient).max() / 100)
+    steps = np.resize([0.05, 0.5, 3], PROBES)
+    probes = np.concatenate([lines, offsets, offsets + steps[:, None] * lines]) / 4
+    slopes = measure(comparison.evaluate, probes, comparison.rng)
+    along, start, end = 4 * np.stack([slopes.left, slopes.right])[..., output].reshape(2, 3, PROBES).swapaxes(0, 1)
+    parallel, margin = (end - start) / steps, SLACK * size / 4
+    bounded = (along.min(axis=0) - margin <= parallel) & (parallel <= along.max(axis=0) + margin)
+    return bool(bounded.all() and (slopes.one_sided_error[:, output] <= margin).all())

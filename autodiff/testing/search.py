@@ -38,7 +38,6 @@ AIMED = 200  # further cases, at thresholds and on long axes
 # A little past the usual block sizes, a whole number of blocks, and past a large block.
 LENGTHS = (11, 19, 35, 67, 131, 259, 256, 515)
 MAX_ELEMENTS = 80_000
-GIVEN_EFFORT, SEARCH_EFFORT = 40_000, 6000
 SHRINKS = 80
 WORK = 60_000  # in ops at 50 µs or so: a large model gets fewer cases. The clock would make results vary.
 
@@ -69,7 +68,14 @@ class Failure:
 def isolated() -> Iterator[None]:
     """Run on NumPy, which starts at once, unseen by the caller's tapes and in silence about overflow."""
     quiet = warnings.catch_warnings(action="ignore")
-    with paused(*thread.log.listeners), execution("numpy"), interpreted(), device(HOST), np.errstate(all="ignore"), quiet:
+    with (
+        paused(*thread.log.listeners),
+        execution("numpy"),
+        interpreted(),
+        device(HOST),
+        np.errstate(all="ignore"),
+        quiet,
+    ):
         yield
 
 
@@ -136,8 +142,11 @@ class Search:
                 tally.add(1)
                 current = _derivative(wide, order) if order < highest else wide
                 continue
+            most_work = 2 * WORK if long else math.inf
             try:
-                comparison = Comparison(current, GIVEN_EFFORT if given else SEARCH_EFFORT, given, rng, self.noise)
+                comparison = Comparison(
+                    current, given, rng, self.noise, most_work, patient=order == 1 and not tally.cases
+                )
             except Refused:
                 break
             evaluate = comparison.evaluate

@@ -13,6 +13,7 @@ from autodiff.testing.evaluation import Evaluator
 from autodiff.testing.packing import limits
 
 SAFETY = 3
+FINE, COARSE = 36, 18  # levels
 # A kernel may round more than its result shows, as `(1e8 + x) - 1e8` does. Jumps up to this size count as
 # such rounding. Larger ones are the function's own, or undecided if they are under this fraction of its value.
 HIDDEN_ROUNDING = 2e-4
@@ -33,9 +34,9 @@ class Slopes(NamedTuple):
     one_sided_error: np.ndarray  # infinite unless both exist
 
 
-def measure(evaluate: Evaluator, directions: np.ndarray, rng: np.random.Generator) -> Slopes:
-    """The slope of every output along each direction."""
-    levels = 36 if evaluate.cheap else 18
+def measure(evaluate: Evaluator, directions: np.ndarray, rng: np.random.Generator, fine: bool = False) -> Slopes:
+    """The slope of every output along each direction. The ladder is fine if that is asked for, or is cheap."""
+    levels = FINE if fine or evaluate.cheap else COARSE
     count = max(1, 1_000_000 // (levels * max(evaluate.point.size, evaluate.value.size)))
     parts = [_measure(evaluate, directions[i : i + count], levels, rng) for i in range(0, len(directions), count)]
     return Slopes(*map(np.concatenate, zip(*parts, strict=True)))
@@ -46,19 +47,19 @@ def _measure(evaluate: Evaluator, directions: np.ndarray, levels: int, rng: np.r
     eps = limits(*evaluate.subject.inputs).eps
     sizes = np.where(point == 0, 1e-6 * np.min(abs(point), where=abs(point) > 0, initial=1.0), abs(point))
     finest = np.maximum(8 * eps * np.min(sizes / abs(directions), axis=1, where=directions != 0, initial=1.0), 1e-300)
-    ratio = np.minimum((0.7 / finest) ** (1 / (levels - 1)), 8.1 if evaluate.cheap else 61.0)
+    ratio = np.minimum((0.7 / finest) ** (1 / (levels - 1)), 8.1 if levels == FINE else 61.0)
     steps = (finest * ratio ** np.arange(levels)[:, None])[:, None, :, None] * np.array([-1.0, 1.0])[:, None, None]
     points = point + steps * directions
     values = evaluate(points)
 
     shaken = points * (1 + (directions != 0) * rng.uniform(-2 * eps, 2 * eps, points.shape))
-    probed = levels if evaluate.cheap else 2
+    probed = levels if levels == FINE else 2
     moved = np.zeros_like(values)
     moved[:probed] = np.nan_to_num(abs(evaluate(shaken[:probed], rng) - values[:probed]), nan=0.0, posinf=np.inf)
     rises = values - value
     noise = np.maximum(_with_neighbours(moved), moved[:4].max(axis=(0, 1)))
     noise += eps * (abs(values) + abs(value)) + 1e-320
-    if not evaluate.cheap:
+    if probed < levels:
         extent = np.max(abs(point) / abs(directions), 1, where=directions != 0, initial=0)  # in steps
         noise += eps * abs(rises / steps) * extent[:, None]
 
@@ -86,13 +87,14 @@ def _measure(evaluate: Evaluator, directions: np.ndarray, levels: int, rng: np.r
     rough = broken | ~(abs(left - right) <= error.sum(axis=0))
     low, high = np.minimum(left - error[0], right - error[1]), np.maximum(left + error[0], right + error[1])
     reach = np.nan_to_num(abs(_at(rises, np.isfinite(rises).cumsum(axis=0).argmax(axis=0))), posinf=0).min(axis=0)
+    still = (rises[:2] == 0).all(axis=0)
     middle = np.where(error[0] < error[1], left, right)
     return Slopes(
         np.where(rough, 0, middle),
         np.where(rough, 0, np.maximum(high - middle, middle - low)),
         np.where(rough, 0, (gain * _at(noise, best)).max(axis=0)),
         rough,
-        (rises[:2] == 0).all(axis=(0, 1)) & (stepped | (reach == 0)),
+        (still.any(axis=0) & stepped) | (still.all(axis=0) & (reach == 0)),
         reach,
         finest,
         np.where(broken, 0, left),
