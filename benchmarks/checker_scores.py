@@ -1,6 +1,6 @@
 """The checker's score on the rules in tests/cases, written for this library, as kernels, for JAX or for PyTorch.
 
-    python -m benchmarks.checker_scores function|op|jax|torch [part of a rule's name ...]
+python -m benchmarks.checker_scores function|op|jax|torch [part of a rule's name ...]
 """
 
 import sys

@@ -7,7 +7,7 @@ from typing import Any
 
 import autodiff
 from autodiff.containers.structure import flatten_any
-from autodiff.graphs import drawing, nesting, reader, storage, writer
+from autodiff.graphs import drawing, nesting, ops_by_name, python_source, reader, storage, writer
 from autodiff.graphs.contents import Contents
 from autodiff.graphs.fields import GraphFormatError, located
 from autodiff.graphs.formulas import requirements
@@ -113,6 +113,24 @@ class Graph:
     def save(self, path: storage.Path) -> None:
         """Write the graph as JSON to a path or an fsspec URL. If that fails, an earlier file there stays whole."""
         storage.replace(path, self.to_json().encode())
+
+    def to_python(self) -> str:
+        """Source text that defines `f`, a function of the flat inputs that gives this graph's result with `ad` functions.
+
+        Loops and branches stay as they are. Variables become constants, unless the graph updates them.
+        """
+        return python_source.source(self._contents)
+
+    @staticmethod
+    def apply_op(name: str, /, *inputs: Any, **attrs: Any) -> Any:
+        """Any registered op's result, by its name. `to_python` writes this for an op with no function of its own.
+
+        An attr that holds a graph takes one from `ad.trace`, of a function that uses no array but its arguments.
+        """
+        bodies = {key: value._contents for key, value in attrs.items() if isinstance(value, Graph)}
+        if any(body.constants for body in bodies.values()):
+            raise ValueError(f"a graph in the attrs of {name} cannot hold arrays. Make them inputs of the op.")
+        return ops_by_name.apply_op(name, inputs, attrs | {key: body.graph for key, body in bodies.items()})
 
     def to_svg(self) -> str:
         """A picture of the graph, with repeats folded."""

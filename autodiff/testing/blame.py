@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from autodiff.testing.foreign import FOREIGN
 from autodiff.testing.op_inputs import op_subject
 from autodiff.testing.packing import read
-from autodiff.testing.report import Report
 from autodiff.testing.search import Failure, Search
 from autodiff.testing.spaces import Case
 from autodiff.testing.subject import Subject
@@ -116,7 +116,7 @@ def _rerun(nodes: Sequence[Node], values: Sequence[Any], sources: list[int], end
 def _alone(use: Use, order: int, modes: list[str], search: Search) -> Failure | None:
     assert use.function is not None
     subject = Subject(use.function, read(use.inputs))
-    search = Search(lambda case: subject, Report(use.name, search.report.seed), order, modes, search.noise)
+    search = Search(lambda case: subject, replace(search.report, name=use.name, checks={}), order, modes, search.noise)
     return search.examine(Case(subject.inputs), given=True, modes=bool(modes))
 
 

@@ -44,7 +44,7 @@ def _options(failure: Failure, search: Search) -> list[str]:
     return [f"{name}={value}" for name, value in given.items() if value]
 
 
-def _require_repeatable(subject: Subject, name: str) -> None:
+def require_repeatable(subject: Subject, name: str) -> None:
     first, *others = [subject.run() for _ in range(4)]
     if any([y.tobytes() for y in outputs] != [y.tobytes() for y in first] for outputs in others):
         raise Inconclusive(
@@ -147,7 +147,7 @@ def _prepare(call: Call, searcher: Search, case: Case) -> None:
     if not any(map(inexact, outputs)):
         raise Inconclusive(f"{name} returns no floats, so it has no gradient to check")
     searcher.op_limit = 50 * meter.count + 2000
-    _require_repeatable(subject, name)
+    require_repeatable(subject, name)
 
 
 def _over_examples(call: Call, searcher: Search, args: tuple[Any, ...], search: bool, count: int) -> Failure | None:
@@ -201,7 +201,7 @@ def _over_spaces(searcher: Search, spaces: Iterator[Space], count: int) -> Failu
     for index, space in enumerate(spaces):
         case = space.draw(REGIMES[1], np.random.default_rng(seed), 0)
         if case and searcher.accepts(case):
-            _require_repeatable(searcher.subject_of(case), name)
+            require_repeatable(searcher.subject_of(case), name)
         if failure := searcher.sweep(space, min(count, CASES) // 2 if index else count, offset=19 * index + seed):
             return searcher.shrunk(failure, space)
     return None
@@ -242,7 +242,7 @@ def check_op(
     with isolated():
         if inputs is not None:
             case = Case([as_tensor(x).numpy() for x in inputs], dict(attrs or {}))
-            _require_repeatable(op_subject(schema, case), name)
+            require_repeatable(op_subject(schema, case), name)
             failure = searcher.examine(case, given=True, modes=True)
         else:
             spaces = op_spaces(schema, searcher.accepts, attrs, domain, shapes, dtypes, seed)

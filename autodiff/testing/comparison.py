@@ -10,7 +10,7 @@ import numpy as np
 
 from autodiff.testing.evaluation import Evaluator, Refused
 from autodiff.testing.jitter import jittering
-from autodiff.testing.noise import allowance, measured_noise
+from autodiff.testing.noise import UNSEEN, solver_error
 from autodiff.testing.packing import floats, limits, pack, unpack, weights, widths
 from autodiff.testing.slopes import Slopes, measure
 from autodiff.testing.subject import Subject
@@ -138,7 +138,8 @@ class Comparison:
         rows += [dense * (np.arange(size) == output) for output in singles] + [dense * usable / 1024] * self.given
         return pack(unpack(np.array(rows), floats(self.outputs)), (len(rows),))
 
-    def disagreement(self) -> Disagreement | None:
+    def disagreement(self, noisy: bool = False) -> Disagreement | None:
+        """`noisy` says that a solver's noise has been measured in the function at other inputs."""
         cotangents = weights(self.value.size)[None] if self.empty else self._cotangents()
         try:
             gradients = self.subject.gradients(cotangents)
@@ -163,8 +164,8 @@ class Comparison:
         valid &= finite & ~((actual == 0) & (expected != 0) & ~(touches @ ~self.slopes.resting.T))
         gap = np.where(valid, abs(actual - expected), 0)
         self._allow_for_rounding(tolerance, gap, cotangents, gradients)
-        if self.evaluate.adaptive and ((gap > tolerance) & alike[:, None]).any():
-            tolerance += self._solver_error(cotangents)
+        if self.evaluate.adaptive:
+            self._allow_for_solvers(tolerance, gap * alike[:, None], cotangents, noisy)
         for row, column in np.argwhere((gap > tolerance) & alike[:, None])[:4]:
             excess = gap[row, column] - tolerance[row, column]
             if self._is_confirmed(cotangents[row], gradients[row], column) and self._is_steady(
@@ -201,12 +202,13 @@ class Comparison:
             shift = abs(self._jittered(cotangents[rows]) - gradients[rows])
             tolerance[rows] += self.project(np.nan_to_num(shift, nan=np.inf, posinf=np.inf), abs(self.directions))
 
-    def _solver_error(self, cotangents: np.ndarray) -> np.ndarray:
-        """How far a solver's tolerance may move the slopes, by the noise in the function's values."""
-        size = np.maximum(abs(self.evaluate.value), abs(self.slopes.value).max(axis=0))
-        noise = measured_noise(self.evaluate, self.scales * np.sign(self.directions[-1]), np.maximum(size, 1))
-        self.measured_noise = float(np.max(noise / size, where=noise < 1e-3 * size, initial=0))
-        return abs(cotangents) @ np.nan_to_num(allowance(noise, size))[:, None]
+    def _allow_for_solvers(self, tolerance: np.ndarray, gap: np.ndarray, cotangents: np.ndarray, noisy: bool) -> None:
+        """Add what a solver's tolerance may do to the slopes. Its noise is measured only if the gap needs that."""
+        size = np.nan_to_num(np.maximum(abs(self.evaluate.value), abs(self.slopes.value).max(axis=0)))
+        tolerance += noisy * UNSEEN * (abs(cotangents) @ size)[:, None]
+        if (gap > tolerance).any():
+            error, self.measured_noise = solver_error(self.evaluate, np.sign(self.directions[-1]), size, noisy)
+            tolerance += np.where(cotangents != 0, abs(cotangents) * error, 0).sum(axis=1, keepdims=True)
 
     def expectation(
         self, cotangents: np.ndarray, slopes: Slopes, directions: np.ndarray, gradients: np.ndarray

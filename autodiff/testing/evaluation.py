@@ -59,7 +59,9 @@ def _cost(signature: Signature) -> int:
 def _is_opaque(signature: Signature) -> bool:
     """Whether the op runs other code than the library's, which might do anything."""
     schema = signature.schema
-    return schema in FOREIGN or not schema.portable or (schema.user_defined and schema.kernels[NUMPY].host)
+    return schema in FOREIGN or (
+        schema.kernels[NUMPY].host if schema.user_defined else signature.can_fail and not schema.portable
+    )
 
 
 class Evaluator:
@@ -100,7 +102,8 @@ class Evaluator:
             with suppress(Exception), CallMeter(sys.maxsize) as calls:
                 subject.run()
             self.calls = max(1, calls.count - OWN_CALLS - CALLS_PER_OP * self.ops)
-        self.adaptive = bool(self.calls) or any(op.schema is COND for op in ops)
+        self.adaptive = self.graph is None or self.calls > 1 or any(op.schema is COND for op in ops)
+        self.adaptive |= any(op.schema not in FOREIGN for op in opaque)
         self.batched = self.graph is not None and self.calls <= 1 and all(op.schema.kind != "other" for op in opaque)
         self.cheap = self.batched and self.size <= CHEAP_SIZE
 

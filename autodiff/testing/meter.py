@@ -2,7 +2,8 @@
 
 import math
 import sys
-from types import FrameType
+from collections import Counter
+from types import CodeType, FrameType
 from typing import Any, Self
 
 from tape.recorder.listeners import Span
@@ -51,6 +52,7 @@ class CallMeter:
 
     def __init__(self, limit: float) -> None:
         self.limit, self.count = limit, 0
+        self.late: Counter[CodeType] = Counter()  # the calls since the limit was passed
 
     def __enter__(self) -> Self:
         if sys.getprofile() is None and self.limit < math.inf:
@@ -64,5 +66,7 @@ class CallMeter:
     def _count(self, frame: FrameType, event: str, argument: Any) -> None:
         self.count += event.endswith("call")
         if self.count > self.limit and event == "call":
-            self.limit = math.inf
-            raise Runaway(f"the function was still running after {self.count} calls")
+            # Raise in the loop itself. In a finalizer or a callback of the collector, the error would be ignored.
+            self.late[frame.f_code] += 1
+            if self.late[frame.f_code] > 200:
+                raise Runaway(f"the function was still running after {self.count} calls")

@@ -10,27 +10,38 @@ from numpy.polynomial import chebyshev
 from autodiff.testing.evaluation import Evaluator
 from autodiff.testing.slopes import HIDDEN_ROUNDING
 
-SPANS = (0.9, 0.2)  # as fractions of the inputs' sizes
-NODES = chebyshev.chebpts1(40)
+SPANS = (0.1, 0.5, 0.02)  # as fractions of the inputs
+NODES = chebyshev.chebpts1(32)
+UNSEEN = 1e-4  # the relative error that is allowed in every slope of a function that is found to be noisy
 _TO_SERIES = np.linalg.inv(chebyshev.chebvander(NODES, len(NODES) - 1))
 
 
-def measured_noise(evaluate: Evaluator, direction: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """For each output, the height of its small irregularities along a line; zero if it has none, or large ones.
+def measured_noise(evaluate: Evaluator, signs: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    """For each output, the height of its irregularities on lines through the point, or zero. None is over `largest`.
 
     A smooth function's Chebyshev coefficients fall geometrically until they meet its rounding. Those of a noisy one
     level off sooner.
     """
-    noise = np.zeros(evaluate.value.size)
-    for span in SPANS:
-        points = evaluate.point + span * np.outer(NODES, direction)
-        series = abs(_TO_SERIES @ evaluate.each(points))
-        middle, last = series[20:30].max(axis=0), series[30:].max(axis=0)
-        level = (middle < 10 * last) & (last > 1e-13 * series.max(axis=0)) & (10 * last < HIDDEN_ROUNDING * size)
-        noise = np.maximum(noise, np.where(level, 10 * last, 0))
+    sizes, noise = np.nan_to_num(abs(evaluate.point), posinf=0), np.zeros(evaluate.value.size)
+    for reach in [*np.outer(SPANS, sizes), 0.9 * np.maximum(sizes, 1)]:
+        series = abs(_TO_SERIES @ evaluate.each(evaluate.point + np.outer(NODES, signs * reach)))
+        middle, height = series[16:24].max(axis=0), 10 * series[24:].max(axis=0)
+        level = (middle < height) & (height > 1e-12 * series.max(axis=0)) & (height <= largest)
+        noise = np.maximum(noise, np.where(level, height, 0))
+        if noise.all():
+            break
     return noise
 
 
-def allowance(noise: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """How far the slopes of outputs of this size may be off. Most of a solver's error is smooth, and so unseen."""
-    return np.where(noise > 0, np.clip(1000 * noise, 1e-4 * size, 1e-3 * np.maximum(size, 1)), 0)
+def solver_error(evaluate: Evaluator, signs: np.ndarray, size: np.ndarray, known: bool) -> tuple[np.ndarray, float]:
+    """How far the slopes of outputs of this size may be off, and the relative noise that was found.
+
+    Most of a solver's error is smooth, and so unseen. Large irregularities are taken for the function's own kinks,
+    unless it is `known` to be noisy: then the solver has broken down.
+    """
+    scale = np.maximum(size, 1)
+    noise = measured_noise(evaluate, signs, np.inf * scale if known else HIDDEN_ROUNDING * scale)
+    relative = float(np.max(noise / size, where=noise < 1e-3 * size, initial=0))
+    error = 1000 * noise if known else np.minimum(1000 * noise, 1e-3 * scale)
+    error += UNSEEN * size * (known or relative > 0)
+    return np.where(known & ~(size < 1e100), np.inf, np.nan_to_num(error, posinf=np.inf)), relative

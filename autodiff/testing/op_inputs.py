@@ -145,7 +145,7 @@ def _family(
     return found
 
 
-def _bounds(domain: Any, arity: int) -> Sequence[Bounds]:
+def parsed_domain(domain: Any, arity: int) -> Sequence[Bounds]:
     each = isinstance(domain, Sequence) and all(isinstance(entry, Sequence) for entry in domain)
     bounds = list(domain) if each else [domain] * arity
     for pair in bounds:
@@ -168,7 +168,7 @@ def op_spaces(
         # A user who writes a rule for real numbers has not promised anything about complex ones.
         complex_too = schema.complex and schema.name in RULES and is_built_in(RULES[schema.name])
         dtypes = ["float64", "float32", *["complex128"] * complex_too]
-    given = None if domain is None else _bounds(domain, schema.arity or 8)
+    given = None if domain is None else parsed_domain(domain, schema.arity or 8)
     attrs, rng = dict(attrs or {}), np.random.default_rng(seed)
     for dtype in map(as_dtype, dtypes):
         if shapes is None and (schema.sample is not None or schema.kind == "reduction"):

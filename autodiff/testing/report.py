@@ -1,4 +1,4 @@
-"""What a check hands back: a report, or one of two errors."""
+"""What a check hands back: a report, or an error."""
 
 from __future__ import annotations
 
@@ -55,7 +55,9 @@ class Report:
 
     def _parts(self) -> tuple[str, list[tuple[str, str]]]:
         title = f"{self.name} passed, on {self.cases} set{'s' * (self.cases != 1)} of inputs (seed {self.seed})"
-        names = sorted(self.checks, key=lambda name: (not name.startswith("order"), name == "batching", name))
+        names = sorted(
+            self.checks, key=lambda name: (not name.startswith(("order", "value")), name == "batching", name)
+        )
         noise = [("noise", f"about {self.noise:.0e} of the values, as from a solver's tolerance, was allowed for")]
         return title, [(name, str(self.checks[name])) for name in names] + noise * (self.noise > 0)
 
@@ -72,7 +74,33 @@ class Inconclusive(AssertionError):
     """No slope could be measured well enough for the check to have failed, so it does not pass."""
 
 
-class GradientMismatch(AssertionError):
+class _Displayed(AssertionError):
+    """An error that a notebook can show as a card."""
+
+    _html: str | None = None
+
+    def _repr_html_(self) -> str | None:
+        return self._html
+
+
+class Unstable(_Displayed):
+    """A value or gradient breaks down in low precision, where the true one is in range and well conditioned.
+
+    Attributes:
+        op: the name of the first op to go wrong, or None if none could be singled out.
+        inputs: the arguments at which it does, as NumPy arrays in that precision, nested as they were given.
+        part: "value" or "gradient".
+        expected, actual: the array that is wrong, as computed in float64 and in low precision.
+    """
+
+    op: str | None = None
+    inputs: tuple[Any, ...] = ()
+    part: str = "value"
+    expected: Any = None
+    actual: Any = None
+
+
+class GradientMismatch(_Displayed):
     """A gradient is wrong.
 
     Attributes:
@@ -94,7 +122,3 @@ class GradientMismatch(AssertionError):
     order: int = 1
     mode: str = "reverse"
     code: str = ""
-    _html: str | None = None
-
-    def _repr_html_(self) -> str | None:
-        return self._html

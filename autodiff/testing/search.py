@@ -152,7 +152,7 @@ class Search:
             evaluate = comparison.evaluate
             self.work += evaluate.work
             self.call_limit = self.call_limit or evaluate.call_limit
-            disagreement = comparison.disagreement()
+            disagreement = comparison.disagreement(noisy=self.report.noise > 0)
             if disagreement and order > 1 and isinstance(disagreement.error, NoSuchDerivative):
                 tally.skipped, self.order = str(disagreement.error), order - 1
                 break
@@ -241,7 +241,13 @@ class Search:
 
     def shrunk(self, failure: Failure, space: Space) -> Failure:
         """A failure of the same kind, in a case that has no simpler neighbour that fails."""
-        search = replace(self, report=Report("", self.report.seed), order=failure.order, modes=failure.modes, work=0)
+        search = replace(
+            self,
+            report=Report("", self.report.seed, noise=self.report.noise),
+            order=failure.order,
+            modes=failure.modes,
+            work=0,
+        )
         tried: set[tuple] = set()
         original, improved = failure, True
         while improved:

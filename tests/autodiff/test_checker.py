@@ -2,6 +2,7 @@ import xml.etree.ElementTree as ElementTree
 
 import numpy as np
 import pytest
+import scipy.integrate
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
@@ -281,6 +282,8 @@ def test_notebook_display_is_well_formed_and_escaped():
         (lambda: check_gradient(ad.sin, np.arange(3)), TypeError, "no float"),
         (lambda: check_gradient(ad.sin, X, order=0), ValueError, "order"),
         (lambda: check_gradient(ad.matmul, A, X[:2]), ValueError, "inner sizes"),
+        (lambda: check_gradient(ad.sin, X, noise=1), ValueError, "noise"),
+        (lambda: check_gradient(ad.sin, X, reference=X), TypeError, "reference"),
         (lambda: check_op("sin"), KeyError, "Sin"),
         (lambda: check_op("Sin", domain=(2, 1)), ValueError, "domain"),
         (lambda: tensors(min_value=2, max_value=1), ValueError, "above"),
@@ -295,3 +298,97 @@ def test_mode_that_compared_nothing_is_not_counted():
     forward = check_gradient(ad.sin, X.astype("float16"), search=False).checks["forward"]
     assert not forward.cases
     assert "half precision" in forward.skipped
+
+
+def test_factor_in_the_message_is_the_one_in_the_table():
+    error = mismatch(custom(lambda x: ad.sum(x) / x.size**0.5, lambda g, x: g * ad.ones_like(x)), X)
+    assert f"gives {(error.actual / error.expected)[0]:.6g} times" in str(error)
+    assert "1.73205" not in str(error)
+
+
+def test_failure_on_empty_inputs_alone_says_so():
+    fails_when_empty = custom(ad.sum, lambda g, x: g * ad.ones_like(x) * (x.size / x.size))
+    assert "only on empty inputs: it was right on all the" in str(mismatch(fails_when_empty, X))
+    wrong_too = custom(lambda x: ad.sum(abs(x)), lambda g, x: g * ad.ones_like(x) * (x.size / x.size))
+    assert mismatch(wrong_too, np.zeros(0)).inputs[0].size
+
+
+def test_stationary_point_counts_as_checked():
+    assert check_gradient(ad.cos, 0.0, search=False).checks["order 1"].cases
+    mismatch(custom(ad.cos, lambda g, x: g * (0.01 - ad.sin(x))), 0.0, search=False)
+
+
+@given(st.sampled_from([np.zeros(2), np.zeros(0), X]))
+def test_example_with_no_slope_does_not_fail_a_hypothesis_test(x):
+    assert check_gradient(abs, x, search=False).cases == 1
+
+
+def test_kink_is_held_against_a_rule_and_not_against_the_chain_rule():
+    assert check_gradient(lambda x: good_sin(ad.nn.relu(x) - 0.1 * ad.nn.relu(-x)), X).cases
+    every_tie = custom(ad.max, lambda g, x: g * (x == ad.max(x)), "every_tie")
+    error = mismatch(lambda x: 3 * every_tie(x * x), np.array([1.0, -1.0]), search=False)
+    assert error.op == "every_tie"
+    assert error.actual == pytest.approx(2 * error.expected)
+    assert check_gradient(ad.max, np.ones(2), search=False).checks["order 1"].cases
+
+
+def test_aimed_inputs_stay_in_bounds_and_in_the_shapes_given(registry):
+    check_gradient(custom(lambda x: ad.clip(x, -9, 3), lambda g, x: g), tensors(2, min_value=-2, max_value=2.9))
+    ad.define_op("Total")(lambda xp, x: xp.sum(x))
+    ad.register_gradient("Total")(lambda op, g: g * (ad.arange(op.inputs[0].size) < 32).reshape(op.inputs[0].shape))
+    check_op("Total", shapes=[(3,)], dtypes=["float64"])
+    error = mismatch("Total", check=check_op)
+    assert "right on smaller inputs" in str(error)
+
+
+def test_threshold_inside_a_loop_is_aimed_at():
+    def looped(x):
+        return ad.scan(lambda total, row: (total + ad.clip(row, 17, 17.1), None), 0.0, x)[0]
+
+    assert 17 < mismatch(custom(looped, lambda g, x: 0 * x), X, max_examples=80).inputs[0] < 17.1
+
+
+def test_reference_gives_the_slopes_for_a_surrogate():
+    def smooth(x):
+        return ad.nn.sigmoid(4 * x)
+
+    def spike(scale):
+        return custom(lambda x: (x > 0) * 1.0, lambda g, x: g * scale * smooth(x) * smooth(-x), "spike")
+
+    assert check_gradient(spike(4), X, reference=smooth).checks["order 2"].cases
+    error = mismatch(spike(1), X, reference=smooth)
+    assert (error.op, "0.25 times" in str(error)) == ("spike", True)
+    mismatch(error.code, {"np": np, "spike": spike(1), "smooth": smooth} | globals(), check=eval)
+    with pytest.raises(ValueError, match="same shapes"):
+        check_gradient(spike(4), X, reference=ad.sum)
+
+
+def test_thresholds_of_a_reference_are_aimed_at():
+    straight_through = custom(ad.round, lambda g, x: g)
+    assert 7 < mismatch(straight_through, X, reference=lambda x: x + ad.clip(x, 7, 7.01)).inputs[0] < 7.01
+
+
+def decay(error):
+    @ad.custom_gradient
+    def solved(rate):
+        k = rate.item()
+        y = scipy.integrate.solve_ivp(lambda t, y: -k * y, (0, 1), [1.0], rtol=1e-6, atol=1e-9).y[0, -1]
+        return ad.asarray(y), lambda grad: -grad * y * (1 + error)
+
+    return solved
+
+
+def test_noise_of_an_adaptive_solver_is_measured():
+    assert 0 < check_gradient(decay(0), 1.3, order=1, search=False).noise < 1e-5
+    mismatch(decay(0.003), 1.3, order=1, search=False)
+
+
+def test_solver_that_would_never_finish_is_stopped():
+    assert check_gradient(decay(0), st.sampled_from([1.0, 1e12]), order=1).cases == 1
+
+
+def test_noise_can_be_stated():
+    slightly_off = custom(ad.sin, lambda g, x: g * ad.cos(x) * (1 + 1e-5))
+    mismatch(slightly_off, X, search=False)
+    check_gradient(slightly_off, X, search=False, noise=1e-6)
+    assert "noise=1e-06" in mismatch(bad_cos, X, search=False, noise=1e-6).code

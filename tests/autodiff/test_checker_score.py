@@ -1,32 +1,27 @@
+from importlib.util import find_spec
+
 import pytest
 
-import autodiff as ad
 from autodiff.testing import GradientMismatch, check_gradient
-from tests.cases import gradient_rules, more_gradient_rules
+from tests.cases.rule_wrappers import RULES, as_function, as_jax, as_op, as_torch
 
 # A kernel hides its rounding from the checker, where a function shows each op's.
 AS_KERNELS = {"cancelled_offset", "naive_softplus", "naive_gelu", "cancels_near_zero", "offset_beside_smooth"}
 AS_KERNELS |= {"noisy_and_wrong", "softplus_tail", "norm_epsilon", "straight_through", "exp_second_order"}
-RULES = gradient_rules.RULES + more_gradient_rules.RULES
-
-
-def as_function(rule):
-    def function(*xs):
-        return rule.forward(ad, *xs), lambda grad: rule.backward(ad, grad, *xs)
-
-    function.__name__ = rule.name
-    return ad.custom_gradient(function)
-
-
-def as_op(rule):
-    op = ad.define_op(rule.name)(lambda xp, *xs: rule.forward(xp, *xs))
-    ad.register_gradient(rule.name)(lambda op, grad: rule.backward(ad, grad, *op.inputs))
-    return op
+AS_KERNELS |= {"narrow_piece", "max_gives_all_to_each_tie"}
+# One of each search, and a rule whose own rounding matters. `benchmarks.checker_scores` runs all of them.
+AS_FOREIGN = {"exp_second_order", "last_block_dropped", "narrow_piece", "max_gives_all_to_each_tie", "tanh_from_output"}
 
 
 def cases(correct):
     pairs = [(as_function, rule) for rule in RULES] + [(as_op, rule) for rule in RULES if rule.name in AS_KERNELS]
-    return [pytest.param(w, rule, id=f"{rule.name}-{w.__name__}") for w, rule in pairs if rule.correct is correct]
+    pairs += [(wrap, rule) for rule in RULES if rule.name in AS_FOREIGN for wrap in (as_jax, as_torch)]
+    needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
+    return [
+        pytest.param(wrap, rule, id=f"{rule.name}-{wrap.__name__}", marks=[needs_torch] * (wrap is as_torch))
+        for wrap, rule in pairs
+        if rule.correct is correct
+    ]
 
 
 @pytest.mark.parametrize(("wrap", "rule"), cases(correct=False))
