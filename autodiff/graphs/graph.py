@@ -115,7 +115,7 @@ class Graph:
         storage.replace(path, self.to_json().encode())
 
     def to_python(self) -> str:
-        """Source text that defines `f`, a function of the flat inputs that gives this graph's result with `ad` functions.
+        """Source text that defines `f`, which computes this graph's result from its flat inputs with `ad` functions.
 
         Loops and branches stay as they are. Variables become constants, unless the graph updates them.
         """

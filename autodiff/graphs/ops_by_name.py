@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff.debug.single_ops import as_graph
-from autodiff.extend.define_op import DEFINITIONS
 from autodiff.graphs.attrs import internal
 from autodiff.graphs.guarding import guarded
 from autodiff.graphs.validation import check_inputs
@@ -20,13 +19,12 @@ from tape.recorder.replay import call
 def apply_op(name: str, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
     """The op is checked as one in a file would be, since no function of the library's has prepared its inputs."""
     schema = op_schema(name)
-    if schema.user_defined:
-        return DEFINITIONS[name](*operands, **attrs)
     if schema.effect:
         raise ValueError(f"{name} has an effect, so it cannot be recorded by name")
     known = schema.file_attrs
     required = {key for key, attr in known.items() if attr.default is REQUIRED}
-    if schema.portable and not required <= attrs.keys() <= known.keys():  # other ops need not declare theirs
+    declares_attrs = schema.portable and not schema.user_defined
+    if declares_attrs and not required <= attrs.keys() <= known.keys():
         raise TypeError(f"{name} takes the attrs {sorted(known)}, and got {sorted(attrs)}")
     inputs = list(map(as_tensor, operands))
     types = tuple(x.type for x in inputs)

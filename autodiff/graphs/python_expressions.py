@@ -180,4 +180,5 @@ def array(x: np.ndarray) -> str:
 
     if 0 < x.size <= LISTED:
         return f"np.array({nested(x)}, {quoted(x.dtype.name)})"
-    return f'np.frombuffer(b64decode("{base64.b64encode(x.tobytes()).decode()}"), {quoted(x.dtype.name)}).reshape({x.shape})'
+    encoded = base64.b64encode(x.tobytes()).decode()
+    return f'np.frombuffer(b64decode("{encoded}"), {quoted(x.dtype.name)}).reshape({x.shape})'

@@ -1,5 +1,6 @@
 """A user's function and its arguments, as subjects."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 from autodiff.containers.structure import flatten_any
 from autodiff.containers.trees import flatten
 from autodiff.interop.torch_functions import is_torch_tensor, to_array
-from autodiff.testing.meter import MAX_OPS, Meter
+from autodiff.testing.meter import MAX_OPS, CallMeter, Meter
 from autodiff.testing.packing import Arrays
 from autodiff.testing.spaces import Case
 from autodiff.testing.subject import Subject
@@ -73,9 +74,9 @@ class Call:
         self.initial = [v.numpy() for v in self.variables]
 
     @contextmanager
-    def preserving(self, case: Case) -> Iterator[None]:
+    def preserving(self, case: Case, call_limit: float | None = None) -> Iterator[None]:
         """Afterwards, undo what `f` assigns, such as running statistics or a generator's counter."""
-        with suppress(Exception), Meter(MAX_OPS) as meter:
+        with suppress(Exception), Meter(MAX_OPS) as meter, CallMeter(call_limit or math.inf):
             self.subject(case).validate()
         with _restoring(list(meter.assigned.values())):
             yield

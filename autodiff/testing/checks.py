@@ -187,7 +187,7 @@ def _over_strategy(call: Call, searcher: Search, strategy: st.SearchStrategy, co
     def examine(args: tuple[Any, ...]) -> Failure | None:
         nonlocal prepared
         case = case_of(args)
-        with call.preserving(case):
+        with call.preserving(case, searcher.call_limit):
             if not prepared and searcher.accepts(case):
                 _prepare(call, searcher, case)
                 prepared = True

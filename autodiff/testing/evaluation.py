@@ -110,7 +110,7 @@ class Evaluator:
     @property
     def call_limit(self) -> float:
         """How many calls a run at other values may make. A solver can take for ever at extreme ones."""
-        return 4 * (self.calls + CALLS_PER_OP * self.ops) + 10_000 if self.calls > 1 else math.inf
+        return 4 * (self.calls + CALLS_PER_OP * self.ops) + 10_000 if self.calls else math.inf
 
     @property
     def work(self) -> int:

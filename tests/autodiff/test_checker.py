@@ -379,8 +379,8 @@ def decay(error):
 
 
 def test_noise_of_an_adaptive_solver_is_measured():
-    assert 0 < check_gradient(decay(0), 1.3, order=1, search=False).noise < 1e-5
-    mismatch(decay(0.003), 1.3, order=1, search=False)
+    assert 0 < check_gradient(decay(0), 4.0, order=1, search=False).noise < 1e-5
+    mismatch(decay(0.003), 4.0, order=1, search=False)
 
 
 def test_solver_that_would_never_finish_is_stopped():
