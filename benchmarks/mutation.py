@@ -228,7 +228,9 @@ def _passes_the_original(peer: Callable[[Mutant], bool], name: str, known: dict[
 
 def main(count: str = "200") -> None:
     start, every = time.process_time(), mutants()
-    chosen = every if count == "all" else [every[i] for i in np.random.default_rng(0).permutation(len(every))[: int(count)]]
+    chosen = (
+        every if count == "all" else [every[i] for i in np.random.default_rng(0).permutation(len(every))[: int(count)]]
+    )
     wrong = list(filter(is_wrong, sorted(chosen)))
     print(f"{len(chosen)} of {len(every)} mutants; {len(chosen) - len(wrong)} are equivalent or misshapen", flush=True)
     peers = [check_grads, *[gradcheck] * (importlib.util.find_spec("torch") is not None)]

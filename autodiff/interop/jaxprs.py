@@ -31,6 +31,9 @@ def record_jaxpr(jaxpr: Any, *inputs: Any) -> list[Tensor]:
     define([*jaxpr.constvars, *jaxpr.invars], [*map(np.asarray, constants), *inputs])
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, list(map(value, equation.invars))
+        if equation.outvars and not any(x.aval.size for x in equation.outvars):
+            define(equation.outvars, [0] * len(equation.outvars))
+            continue
         if name in _PLAIN:
             result = _PLAIN[name](*operands)
         elif name in _WITH_PARAMETERS:
@@ -167,7 +170,7 @@ def _top_k(x: Tensor, *, k: int, axis: int = -1, **_: Any) -> list[Tensor]:
 def _lu(a: Tensor, **_: Any) -> list[Tensor]:
     """Gaussian elimination with partial pivoting: the factors, the pivots and the permutation."""
     rows, columns = ops.iota(a.shape[-2]), ops.iota(a.shape[-1])
-    permutation, pivots = ops.expanded(rows, a.shape[:-1]), [ops.zeros((*a.shape[:-2], 0), int64)]
+    permutation, pivots = ops.expanded(rows, a.shape[:-1]), []
     for k in range(min(a.shape[-2:])):
         pivots.append(pivot := ops.argmax(ops.where(rows >= k, ops.abs(a[..., k]), -1), -1, keepdims=True))
         swap = ops.where(rows == k, pivot, ops.where(rows == pivot, k, rows))
@@ -218,8 +221,8 @@ def _switch(index: Tensor, *operands: Tensor, branches: Sequence[Any], **_: Any)
     return cond(index == 0, first, lambda: _switch(index - 1, *operands, branches=branches[1:]))
 
 
-def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, *, axes, **_: function(x, tuple(axes))
+def _reduction(function: Callable[..., Tensor], of_nothing: float | None = None) -> Callable[..., Any]:
+    return lambda x, *, axes, **_: function(x, tuple(axes)) if x.size or of_nothing is None else of_nothing
 
 
 def _call(parameter: str) -> Callable[..., list[Tensor]]:
@@ -300,8 +303,8 @@ _WITH_PARAMETERS: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "platform_index": lambda *, platforms, **_: next(i for i, p in enumerate(platforms) if p is None or "cpu" in p),
     "reduce_and": _reduction(ops.all),
-    "reduce_max": _reduction(ops.max),
-    "reduce_min": _reduction(ops.min),
+    "reduce_max": _reduction(ops.max, -math.inf),
+    "reduce_min": _reduction(ops.min, math.inf),
     "reduce_or": _reduction(ops.any),
     "reduce_prod": _reduction(ops.prod),
     "reduce_sum": _reduction(ops.sum),
