@@ -3,8 +3,8 @@
     python -m benchmarks.mutation [COUNT | all]
 
 A mutant is a built-in rule with one node of its graph changed. It is equivalent, and is discarded, if it gives the
-original rule's gradient at every input of a test set, apart from those at which the original itself jumps. That set
-is drawn with other seeds than the checker's. Each peer checks one ordinary input at first order, with its defaults.
+original rule's gradient, to rounding, at every input of a test set, apart from those at which the original jumps.
+That set has the checker's kinds of value, from other seeds. Each peer checks one ordinary input at first order.
 """
 
 import importlib.util
@@ -21,6 +21,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff.testing import GradientMismatch, Inconclusive, Report, check_op
+from autodiff.testing.jitter import jittering
 from autodiff.testing.op_inputs import op_spaces, op_subject
 from autodiff.testing.packing import floats, inexact, pack, unpack, weights
 from autodiff.testing.search import Search, isolated
@@ -162,6 +163,13 @@ def _differ(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
     return not np.max(abs(a - b), initial=0) <= tolerance * np.max(abs(a), initial=0)
 
 
+def _is_rounding(mutant: Mutant, subject: Subject, expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Some steps of a rule change nothing in exact arithmetic, and are there for accuracy."""
+    with applied(mutant), jittering(np.random.default_rng(0)):
+        spread = np.max([abs(_gradient(subject) - actual) for _ in range(4)])
+    return bool(np.max(abs(actual - expected)) <= 4 * spread)
+
+
 def is_wrong(mutant: Mutant) -> bool:
     """Whether it differs from the original rule where that is finite and continuous. No slope is measured."""
     with isolated():
@@ -178,7 +186,8 @@ def is_wrong(mutant: Mutant) -> bool:
                     step = 1e-9 * weights(point.size, 3) * np.where(point == 0, 1, abs(point))
                     beside = [_gradient(subject.at(unpack(x, subject.inputs))) for x in (point - step, point + step)]
                     if not any(_differ(expected, other, 1e-6) for other in beside):
-                        return True
+                        if not _is_rounding(mutant, subject, expected, actual):
+                            return True
     return False
 
 
@@ -226,7 +235,7 @@ def _passes_the_original(peer: Callable[[Mutant], bool], name: str, known: dict[
     return known[peer, name]
 
 
-def main(count: str = "200") -> None:
+def main(count: str = "150") -> None:
     start, every = time.process_time(), mutants()
     chosen = (
         every if count == "all" else [every[i] for i in np.random.default_rng(0).permutation(len(every))[: int(count)]]

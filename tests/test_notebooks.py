@@ -1,7 +1,11 @@
-"""The numbered notebooks run in a real kernel. distilgpt2.ipynb downloads weights, so it is only read."""
+"""The numbered notebooks run in a real kernel. distilgpt2.ipynb downloads weights, so it is only read.
+
+One that needs an optional module lists it under "needs" in its metadata, and is skipped where that is missing.
+"""
 
 import os
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import nbclient
@@ -24,6 +28,8 @@ def results(notebook):
 @pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path.name[0].isdigit()], ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_the_kinds_of_result_that_it_was_saved_with(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
+    if missing := [name for name in notebook.metadata.get("needs", []) if find_spec(name) is None]:
+        pytest.skip(f"it needs {', '.join(missing)}")
     saved = results(notebook)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(tmp_path)}
     for name in ("AUTODIFF_EXECUTION", "MPLBACKEND"):
