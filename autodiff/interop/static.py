@@ -1,6 +1,5 @@
 """Arguments that reach another library's function as they are, as keys of a cache."""
 
-from collections.abc import Hashable
 from typing import Any
 
 
@@ -17,7 +16,7 @@ class _Same:
         return isinstance(other, _Same) and other.item is self.item
 
 
-def static_key(item: Any) -> Hashable:
+def static_key(item: Any) -> Any:
     try:
         hash(item)
     except TypeError:

@@ -76,7 +76,7 @@ def from_torch(f: Callable[..., Any]) -> Callable[..., Any]:
     torch, functions = _torch(), Cache[TorchFunction](128)
     owner = getattr(f, "__self__", f)
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-        name, f = owner.__name__, owner.apply if f is owner else f
+        name, f = owner.__name__, getattr(f, "apply", f)  # the class itself cannot be called
     else:
         name = getattr(f, "__name__", type(f).__name__)
 
@@ -124,7 +124,9 @@ def _probed(call: Callable[..., Any], inputs: Sequence[Tensor], name: str) -> tu
     if any(type(x.type.size) is not int for x in inputs):
         raise TraceError("a function from ad.from_torch needs every size. Give them all in the TensorSpec.")
     rng, state = np.random.default_rng(0), _torch().get_rng_state()
-    arrays = [rng.uniform(0.25, 0.75, x.shape) + (np.eye(*x.shape[-2:]) if x.ndim > 1 else 0) for x in inputs]
+    arrays = [
+        rng.uniform(0.25, 0.75, x.shape) + (np.eye(x.shape[-2], x.shape[-1]) if x.ndim > 1 else 0) for x in inputs
+    ]
     tensors = [from_array(np.asarray(a * x.type.inexact).astype(x.dtype)) for a, x in zip(arrays, inputs, strict=True)]
     try:
         outputs, nesting = call(tensors, False)

@@ -33,7 +33,7 @@ MARGIN = 16  # an error must be this many times what rounding the inputs explain
 class _Finding(NamedTuple):
     subject: Subject
     part: str  # "value" or "gradient"
-    index: int  # among the float results, or the float inputs
+    position: int  # among the float results, or the float inputs
     actual: np.ndarray
     expected: np.ndarray
 
@@ -244,8 +244,8 @@ def _worst(judge: _Judge, example: Subject, variants: Sequence[Arrays]) -> _Find
 def _unstable(found: _Finding, name: str, arguments: tuple[Any, ...]) -> Unstable:
     subject, dtype = found.subject, min(floats(found.subject.inputs), key=lambda x: x.itemsize).dtype
     wide = subject.at(list(map(widened, subject.inputs)))
-    runs = [s if found.part == "value" else _gradient_of(s, s.run()) for s in (subject, wide)]
-    op, lines = first_wrong_op(*runs, found.index)
+    rough, exact = [s if found.part == "value" else _gradient_of(s, s.run()) for s in (subject, wide)]
+    op, lines = first_wrong_op(rough, exact, found.position)
     place = np.unravel_index(np.nan_to_num(abs(found.actual - found.expected), nan=np.inf).argmax(), found.actual.shape)
     what = "loses most of its digits" if found.is_finite else "is not finite"
     title = f"the {found.part} of {name} {what} in {dtype}"

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodiff import numpy as our_numpy
 from autodiff.extend.define_op import DEFINITIONS
 from autodiff.testing.evaluation import Evaluator
 from autodiff.testing.foreign import FOREIGN, op_by_op
 from autodiff.testing.packing import Arrays, inexact, limits, unpack, weights, widths
 from autodiff.testing.subject import Subject
 from autodiff.testing.values import rounded
+from backends.registry import NUMPY
 from tape import ops
 from tape.ir.schema import Signature
 from tape.ir.types import float64
@@ -67,10 +69,10 @@ class _Watcher:
             self._compare(schema.name, *inputs)
         elif schema in FOREIGN:
             op_by_op(signature, list(map(ops.stop_gradient, inputs)), intercepting(self), compared=self._compare)
-        elif schema.user_defined and not schema.kernels["numpy"].host:
+        elif schema.user_defined and not schema.kernels[NUMPY].host:
             given = {name: value for name, value in attrs.items() if name != "line"}
-            with suppress(Exception), intercepting(self):  # NumPy's functions record ops when they get Tensors
-                DEFINITIONS[schema.name].kernel.function(np, *map(ops.stop_gradient, inputs), **given)
+            with suppress(Exception), intercepting(self):  # as `xp`, our NumPy records the kernel's ops
+                DEFINITIONS[schema.name].kernel.function(our_numpy, *map(ops.stop_gradient, inputs), **given)
         elif schema in (COND, WHILE) or (schema is SCAN and attrs["length"]):
             arguments = list(map(ops.stop_gradient, inputs[schema is COND :]))
             for index in range(attrs["carries"], attrs["carries"] + attrs["sliced"]) if schema is SCAN else ():

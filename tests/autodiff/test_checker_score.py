@@ -3,6 +3,8 @@ from importlib.util import find_spec
 import pytest
 
 from autodiff.testing import GradientMismatch, check_gradient
+from autodiff.testing.search import CASES
+from tests.cases import harder_gradient_rules
 from tests.cases.rule_wrappers import RULES, as_function, as_jax, as_op, as_torch
 
 # A kernel hides its rounding from the checker, where a function shows each op's.
@@ -33,4 +35,6 @@ def test_broken_rule_is_caught_and_named(wrap, rule, registry):
 
 @pytest.mark.parametrize(("wrap", "rule"), cases(correct=True))
 def test_correct_rule_passes(wrap, rule, registry):
-    assert check_gradient(wrap(rule), *rule.example()).checks["order 1"].cases > 10
+    # The searches for thresholds and long axes are left to the rules that were written for them.
+    count = None if rule in harder_gradient_rules.RULES else CASES
+    assert check_gradient(wrap(rule), *rule.example(), max_examples=count).checks["order 1"].cases > 10

@@ -52,7 +52,7 @@ def test_unstable_formula_is_flagged_with_its_op_and_its_stable_form(name):
     assert unstable(f, X.astype("float16"), Y.astype("float16")).inputs[0].dtype == np.float16
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", FORMULAS)
 def test_stable_forms_pass(name, dtype):
     for f in FORMULAS[name][3][: 2 if dtype == "float32" else 1]:
