@@ -56,11 +56,12 @@ call("nn.sigmoid_cross_entropy", SQUARE, SQUARE)
 
 # Along an axis
 
-for name in ["sum", "max", "prod", "var", "special.logsumexp", "nn.softmax", "nn.log_softmax", "cumsum", "sort"]:
+for name in ["sum", "max", "var", "special.logsumexp", "nn.softmax", "nn.log_softmax", "cumsum", "sort"]:
     for shape, axis in [(SQUARE, 0), (SQUARE, 1), (TALL, 0), (TALL, 1), (LONG, 0)]:
         call(name, shape, axis=axis)
 for shape, axis in [(SQUARE, 0), (SQUARE, 1), (TALL, 0), (TALL, 1), (WIDE, 1), ((4096, 128), 1), (LONG, 0)]:
-    case(f"cumprod axis={axis}", lambda xp, x, axis=axis: xp.cumprod(1 + (x - 0.5) / 1000, axis=axis), shape)
+    for name in ("prod", "cumprod"):  # of numbers near 1, so that the products stay in range
+        case(f"{name} axis={axis}", lambda xp, x, f=name, axis=axis: getattr(xp, f)(1 + (x - 0.5) / 1000, axis), shape)
 for shape in (SQUARE, TALL):
     call("nn.layer_norm", shape, shape[1:], shape[1:])
     call("nn.sparse_softmax_cross_entropy", shape, indices(shape[1], shape[0]))

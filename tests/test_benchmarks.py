@@ -9,7 +9,7 @@ import pytest
 
 import autodiff as ad
 from benchmarks import __main__ as runner
-from benchmarks import jax_adapter, report, workloads
+from benchmarks import jax_adapter, op_sweep, promotion, report, workloads
 from benchmarks.contenders import BEYOND_JAX, WORKLOADS
 from benchmarks.timing import Measurement, disagreement, measure_apart
 
@@ -44,6 +44,12 @@ def test_a_wrong_nan_or_misshapen_gradient_disagrees():
     for wrong in ([1.0, 2.001], [1.0, np.nan], [[1.0, 2.0]]):
         assert report.agreement({"ours": answered(wrong), "theirs": answered([1.0, 2.0])}) == "NO: ours"
     assert report.agreement({"ours": right, "theirs": report.CANNOT}) == "unchecked"
+
+
+def test_the_sweeps_print_their_tables(capsys):
+    assert op_sweep.main(["^add", "--seconds", "0"]) == promotion.main(["37", "--seconds", "0"]) == 0
+    printed = capsys.readouterr().out
+    assert "| add 512x512 512x512 " in printed and "| **all programs** " in printed
 
 
 def test_a_contender_that_hangs_is_stopped():

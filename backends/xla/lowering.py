@@ -21,10 +21,10 @@ from tape.ir.types import HOST, Type, float32, float64
 from tape.ops.indexing import SLICE, SLICE_UPDATE
 
 # XLA's fusion copies cheap producers into each consumer, which is exponential on an unrolled loop:
-# a pendulum's gradient ran in 0.5 ms at 85 steps and 5 s at 100. Barriers bound what one fusion can distance.
+# a pendulum's gradient ran in 0.5 ms at 85 steps and 5 s at 100. Barriers bound what one fusion can span.
 BARRIER_INTERVAL = 64
 SAFE_NODES, SAFE_BYTES = 200, 1 << 15  # a graph this short needs none, if copying its ops is cheap
-STENCIL_BYTES = 1 << 15
+STENCIL_BYTES = 1 << 15  # a smaller slice is cheap to compute again
 COPY_BYTES = 1 << 14  # copying this much takes about as long as a barrier costs
 
 
@@ -50,7 +50,11 @@ def pinned_settings() -> Iterator[None]:
 
 
 def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
-    """The graph's outputs, as JAX operations on the arguments. Every so often, all live values go through a barrier."""
+    """The graph's outputs, as JAX operations on the arguments.
+
+    Barriers go around the small reads of an array that is updated, after what a stencil reads, and every so often
+    around all live values.
+    """
     if lowering.platform == "cpu":
         graph = with_shifted_reads(with_merged_axes(graph))
     nodes = graph.nodes
