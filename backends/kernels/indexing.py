@@ -8,12 +8,14 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 
+from backends.kernels.products import LONG
 from backends.numpy.plan import Write
-from backends.registry import NUMPY, XLA, Array, Bound, binder, kernel, require
+from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, kernel, require
 from tape.ir.schema import Signature
 from tape.ops.indexing import INDEX, Key, out_of_range
 
 MANY_VALUES = 1 << 14  # from here on, preparing a faster scatter takes less time than it saves
+CROWD, SAMPLING = 1 << 12, 16  # a long scatter that has more terms for one place adds in double precision
 
 
 def _fixed(entry: tuple[int, int, int]) -> slice:
@@ -157,6 +159,23 @@ def gather_on_xla(xp: Any, x: Array, *indices: Array, axis: int) -> Array:
     return x.at[(*[slice(None)] * axis, place)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def _may_drift(ufunc: np.ufunc | None, x: Array, place: Array) -> bool:
+    """Whether there are enough terms for a running sum in single precision to be off: three million are, by 3%."""
+    return type(place.size) is int and place.size > LONG and ufunc is np.add and x.dtype.char in "fF"
+
+
+def _is_crowded(xp: Any, place: Array) -> Array:
+    """Whether some place gets many terms, judged by a sample. Its steps are irregular, as the places may repeat."""
+    block = xp.arange(place.size // SAMPLING, dtype=np.int64)
+    bins = 1 << (len(block) // 32).bit_length()
+    sample = place.reshape(-1)[SAMPLING * block + (block * 0x9E3779B1 >> 28 & SAMPLING - 1)] & bins - 1
+    return (np.bincount(sample) if xp is np else xp.bincount(sample, length=bins)).max() > CROWD // SAMPLING
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(np.promote_types(x.dtype, np.float64))
+
+
 def _combine_at(ufunc: np.ufunc, x: np.ndarray, key: tuple, values: Array) -> None:
     """`ufunc.at(x, key, values)`, which is itself ten times faster along one axis than along several."""
     axis = sum(type(entry) is slice for entry in key)
@@ -164,6 +183,10 @@ def _combine_at(ufunc: np.ufunc, x: np.ndarray, key: tuple, values: Array) -> No
         ufunc.at(x, key, values)
         return
     merged, place = _merged(x, key[axis:], axis)
+    if _may_drift(ufunc, x, place) and _is_crowded(np, place):
+        _combine_at(ufunc, wide := _widened(x), key, _widened(values))
+        x[...] = wide
+        return
     rows, width = merged.shape[axis], math.prod(merged.shape[axis + 1 :])
     if axis:
         place = place.reshape(-1) + rows * np.arange(math.prod(x.shape[:axis]))[:, None]
@@ -204,13 +227,24 @@ def scatter_on_xla(xp: Any, x: Array, values: Array, *indices: Array, axis: int,
     if values.size == 0 or x.size == 0:
         return x
     (merged, place), ufunc = _merged(x, indices, axis), _combiner(how)
+    may_drift = _may_drift(ufunc, x, place)
+    crowded = may_drift and _is_crowded(xp, place)
     if ufunc is None and place.ndim:  # XLA lets any write win, so send the others out of bounds
         place = xp.where(last_writes(xp, place.reshape(-1)).reshape(place.shape), place, merged.shape[axis])
-    at = merged.at[(*[slice(None)] * axis, place)]
-    write = at.set if ufunc is None else at.min if ufunc is np.minimum else at.max
-    write = at.add if ufunc is np.add and x.dtype != bool else write
-    mode = "drop" if ufunc is None else "promise_in_bounds"
-    return write(values, mode=mode, wrap_negative_indices=False).reshape(x.shape)
+
+    def write(old: Array, new: Array) -> Array:
+        at = old.at[(*[slice(None)] * axis, place)]
+        method = at.set if ufunc is None else at.min if ufunc is np.minimum else at.max
+        method = at.add if ufunc is np.add and x.dtype != bool else method
+        return method(new, mode="drop" if ufunc is None else "promise_in_bounds", wrap_negative_indices=False)
+
+    def write_widely(old: Array, new: Array) -> Array:
+        return write(_widened(old), _widened(new)).astype(x.dtype)
+
+    if not may_drift:
+        return write(merged, values).reshape(x.shape)
+    careful = partial(lax.cond, crowded, write_widely, write)
+    return by_platform(careful, tpu=write)(merged, values).reshape(x.shape)  # a TPU has no double precision
 
 
 @kernel("LastWrites", passes=20)

@@ -15,21 +15,35 @@ from tape.ops.reductions import SUM
 LONG, BLOCK = 1 << 16, 1 << 12  # a product with a vector this long is summed a block at a time
 
 
+def _is_row(a: Any) -> bool:
+    return a.ndim == 1 or a.shape[-2] == 1
+
+
 def _drifts(a: Any, b: Any) -> bool:
-    """Whether a matrix times a vector is long enough for its running sums in single precision to be off."""
-    if a.dtype.char not in "fF" or max(a.ndim, b.ndim) > 2 or type(a.size * b.size) is not int:
+    """Whether a product with a vector, or a stack of them, is long enough for sums in single precision to be off."""
+    if a.dtype.char not in "fF" or type(a.size * b.size) is not int or a.shape[-1] <= LONG:
         return False
-    return a.shape[-1] > LONG and a.shape[-1] in (a.size, b.size) and a.size != b.size
+    return _is_row(a) or b.ndim == 1 or b.shape[-1] == 1
 
 
 def _in_blocks(x: Array, y: Array) -> Array:
     """The blocks' products are added in double precision."""
-    length, shape = len(y), (*x.shape[:-1], *y.shape[1:])
-    x, y, count = x.reshape(-1, length), y.reshape(length, -1), length // BLOCK
+    added = (-2,) * (x.ndim == 1) + (-1,) * (y.ndim == 1)
+    x, y, count = np.atleast_2d(x), y[:, None] if y.ndim == 1 else y, x.shape[-1] // BLOCK
     end = count * BLOCK
-    blocks = x[:, :end].reshape(len(x), count, BLOCK).swapaxes(0, 1) @ y[:end].reshape(count, BLOCK, y.shape[1])
-    wide = np.sum(blocks, 0, np.promote_types(blocks.dtype, np.float64)) + x[:, end:] @ y[end:]
-    return wide.astype(blocks.dtype).reshape(shape)
+    left = x[..., :end].reshape(*x.shape[:-1], count, BLOCK).swapaxes(-2, -3)
+    blocks = left @ y[..., :end, :].reshape(*y.shape[:-2], count, BLOCK, y.shape[-1])
+    wide = np.sum(blocks, -3, np.promote_types(blocks.dtype, np.float64)) + x[..., end:] @ y[..., end:, :]
+    return wide.astype(blocks.dtype).squeeze(added)
+
+
+def _as_sum(xp: Any, shape: Any, x: Array, y: Array) -> Array:
+    if y.ndim == 1 or y.shape[-1] == 1:
+        terms, axis = x * (y if y.ndim == 1 else y.mT), -1
+    else:
+        terms, axis = (x[:, None] if x.ndim == 1 else x.mT) * y, -2
+    summed = total(xp, signature_of(SUM, (type_of(terms.shape, terms.dtype),), axes=(terms.ndim + axis,)))
+    return summed(terms).reshape(shape)
 
 
 @binder("MatMul", backend=XLA, halves=True)
@@ -38,11 +52,10 @@ def matmul(xp: Any, signature: Signature) -> Bound:
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product fuses with its neighbours
         return xp.multiply
     is_dot = a.ndim == b.ndim == 1 and type(a.size) is int and a.size >= LARGE and signature.type.dtype.char in "fd"
-    if is_dot or (_drifts(a, b) and a.size == a.shape[-1]):
+    is_long = _drifts(a, b) and (_is_row(a) or b.ndim > 2)
+    if is_dot or (is_long and signature.type.size * a.shape[-1] <= a.size + b.size):  # the terms take little room
         # On a CPU, XLA adds these terms one by one. That is slower than a sum, and drifts.
-        summed = total(xp, signature_of(SUM, (type_of(b.shape, signature.type.dtype),), axes=(0,)))
-        column, result = (-1, 1)[: b.ndim], signature.type.shape
-        return by_platform(xp.matmul, cpu=lambda x, y: summed(x.reshape(column) * y).reshape(result))
+        return by_platform(xp.matmul, cpu=partial(_as_sum, xp, signature.type.shape))
     work = a.size * b.shape[-1]
     if a.ndim > 1 and b.ndim == 2 and type(work) is int and work >= 1 << 21:
         # On a CPU, XLA would copy a stack to flatten it, and fold a transpose into the product, which then takes a

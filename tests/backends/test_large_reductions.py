@@ -33,6 +33,25 @@ def test_a_product_with_a_long_vector_does_not_drift(backend):
         np.testing.assert_allclose(product.numpy(), np.full(shape, 30_000, np.float32), rtol=2e-3, strict=True)
 
 
+@pytest.mark.parametrize(
+    "left, right", [("1n", "n"), ("1n", "n1"), ("n", "2n3"), ("21n", "2n3"), ("23n", "2n1"), ("21n", "n")]
+)
+def test_a_stack_of_products_with_long_vectors_does_not_drift(backend, left, right):
+    shapes = [[300_001 if size == "n" else int(size) for size in shape] for shape in (left, right)]
+    a, b = (np.full(shape, 0.7, np.float32) for shape in shapes)
+    a[..., -1], b.flat[::7] = 1000, 1
+    np.testing.assert_allclose((ad.asarray(a) @ b).numpy(), (a.astype(float) @ b).astype(a.dtype), 1e-4, strict=True)
+
+
+@pytest.mark.parametrize("row, dtype", [((), "float32"), ((4,), "float32"), ((), "complex64")])
+@pytest.mark.parametrize("places", [2, 50_000])
+def test_a_long_scatter_does_not_drift(backend, row, dtype, places):
+    ids = np.arange(600_000) % places
+    sums = ad.segment_sum(np.full((len(ids), *row), 0.1, dtype), ids, places)
+    assert sums.dtype == dtype
+    np.testing.assert_allclose(sums.numpy().T, np.broadcast_to(0.1 * np.bincount(ids), (*row, places)), 1e-6)
+
+
 def test_a_large_stack_times_a_matrix(backend):
     a, b = (np.random.default_rng(0).normal(size=shape) for shape in [(4, 128, 128), (128, 130)])
     np.testing.assert_allclose((ad.asarray(a).mT @ b).numpy(), a.mT @ b, atol=1e-11, strict=True)
