@@ -43,6 +43,7 @@ class Kernel:
         host: it is Python code, which an XLA program has to call back.
         library: XLA is no faster on a large array, as when both call LAPACK.
         scratch: `(signature)` to the bytes of its temporaries on NumPy, if those can dwarf its operands.
+        in_blocks: if it is elementwise, NumPy may run it on a large array a block at a time.
         lag: the microseconds for each element of its first operand by which it is slower on XLA than on NumPy.
         any_size: the kernel as `(xp, *operands, **attrs)`, for running it at new sizes without making a signature.
         range_check: it fails just when it would on the least or the greatest element of its one operand, on either
@@ -55,6 +56,7 @@ class Kernel:
     host: bool = False
     library: bool = False
     scratch: Callable[[Signature], int] | None = None
+    in_blocks: bool = True
     lag: float = 0
     any_size: Bound | None = None
     range_check: bool = False

@@ -70,7 +70,8 @@ def _suits_blocks(signature: Signature) -> bool:
     schema = signature.schema
     if schema.kind != "elementwise" or schema.user_defined or signature.items or signature.nbytes < 4 * BLOCK_BYTES:
         return False
-    return schema.kernels[NUMPY].passes >= 3 and all(t.shape == signature.type.shape for t in signature.inputs)
+    kernel = schema.kernels[NUMPY]
+    return kernel.in_blocks and kernel.passes >= 3 and all(t.shape == signature.type.shape for t in signature.inputs)
 
 
 def _by_blocks(kernel: Bound, type_: Type, *operands: np.ndarray) -> np.ndarray:
