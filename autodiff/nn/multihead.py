@@ -21,6 +21,7 @@ LONG = 1 << 20  # with more scores than this for each head, queries are taken a 
 KEPT = 1 << 22  # unless all heads together have no more than this
 BLOCK_BYTES = 1 << 22  # about the size of a block's scores, over all heads
 MIN_BLOCK = 32  # queries. Matrix products are slow on fewer.
+TWO_LOOPS = 1 << 13  # up to this many keys, memory can spare the 60 MB that compiling a second causal loop takes
 MANY = 1 << 16  # with this many scores, the passes over them take longer than recording more ops does
 BANDS = 4  # of queries under a causal mask, each of which leaves out the keys that come after its last
 
@@ -155,7 +156,8 @@ def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor
     block, edges = queries, [0, queries]
     if scores > max(batch * LONG, KEPT):
         block = min(max(MIN_BLOCK, BLOCK_BYTES // (batch * keys * q.dtype.itemsize)), queries // 2)
-        edges = sorted({0, queries - queries % block, queries})
+        halves = offset is not None and keys <= TWO_LOOPS
+        edges = sorted({0, queries // block // 2 * block * halves, queries - queries % block, queries})
     elif offset is not None and offset < queries and scores >= BANDS * BANDS * MANY:
         count = min(BANDS, queries // MIN_BLOCK)
         edges = [queries * band // count for band in range(count + 1)]

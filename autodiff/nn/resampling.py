@@ -19,6 +19,7 @@ from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import CONSTANT, constant_attrs
 
+SMALL_TABLE = 1 << 10
 _ALIASES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
 
@@ -54,6 +55,9 @@ def _taps(old: int, new: int, method: str, align_corners: bool, antialias: bool)
 
 
 def _constant(values: np.ndarray, dtype: np.dtype) -> Tensor:
+    """A small table becomes part of the program, so that `resize` can be cached. A large one is an input."""
+    if values.size > SMALL_TABLE:
+        return as_tensor(values.astype(dtype, copy=False))
     return apply(CONSTANT, **constant_attrs(values, type_of(values.shape, dtype)))
 
 

@@ -81,7 +81,8 @@ class Optimizer:
 
     @property
     def variables(self) -> Any:
-        self._unclaimed = False
+        if self._unclaimed:  # an assignment would cost `jit` a second recording
+            self._unclaimed = False
         return self._variables
 
     def step(self, gradients: Any, **extra: Any) -> None:

@@ -231,6 +231,9 @@ def scatter_on_xla(xp: Any, x: Array, values: Array, *indices: Array, axis: int,
     crowded = may_drift and _is_crowded(xp, place)
     if ufunc is None and place.ndim:  # XLA lets any write win, so send the others out of bounds
         place = xp.where(last_writes(xp, place.reshape(-1)).reshape(place.shape), place, merged.shape[axis])
+    if ufunc is not None and 0 < axis == merged.ndim - 1 and type(merged.size) is int:  # XLA would go column by column
+        starts = xp.arange(0, merged.size, merged.shape[axis]).reshape(*merged.shape[:axis], *[1] * place.ndim)
+        merged, place, axis = merged.reshape(-1), starts + place, 0
 
     def write(old: Array, new: Array) -> Array:
         at = old.at[(*[slice(None)] * axis, place)]
@@ -258,6 +261,8 @@ def last_writes(xp: Any, places: Array) -> Array:
 @kernel("CheckIndex", passes=8, range_check=True)
 def check_index(xp: Any, index: Array, *, size: int, wrap: bool, what: str) -> Array:
     wide = index.astype(np.int64)
+    if xp is np and wide.ndim and wide.size and (unsigned := wide.view(np.uint64)).item(unsigned.argmax()) < size:
+        return wide  # read as unsigned, a negative index is huge, so one pass checks both ends
     valid = (wide < size) & (wide >= (-size if wrap and index.dtype.kind == "i" else 0))
     require(xp, valid, lambda: out_of_range(np.asarray(index)[~valid][0], size, what))
     return xp.where(valid, xp.where(wide < 0, wide + size, wide), 0)

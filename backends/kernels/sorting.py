@@ -10,6 +10,7 @@ from backends.registry import NUMPY, XLA, Array, by_platform, kernel
 
 SHORT = 512  # below this many elements, preparing a faster sort takes longer than NumPy's stable one
 BLOCK = 8  # how many elements one maximum stands for in `top_k`
+GROUPS = 512  # NumPy takes at least this many maxima of a long line, so that its inner loops are long
 
 
 def _ordered_bits(xp: Any, x: Array) -> Array:
@@ -57,9 +58,26 @@ def _descending(x: np.ndarray) -> np.ndarray:
     return x.shape[-1] - 1 - argsort_on_numpy(np, x[..., ::-1], axis=x.ndim - 1)[..., ::-1]
 
 
+def _top_by_bound(x: np.ndarray, k: int, groups: int) -> np.ndarray | None:
+    """The largest `k` of a row are no less than the `k`th largest maximum of its groups, and few others reach that.
+
+    It gives None if many do, as when they are tied.
+    """
+    rows, length = x.shape
+    maxima = x[:, : length - length % groups].reshape(rows, -1, groups).max(1)
+    reaches = ~(x < np.partition(maxima, groups - k, -1)[:, groups - k, None])
+    if np.count_nonzero(reaches) > 4 * k * rows:
+        return None
+    row, place = np.divmod(np.flatnonzero(reaches)[::-1], length)  # backwards, so that the earlier of equals sorts last
+    order, ends = np.lexsort((x[row, place], row)), np.bincount(row).cumsum()
+    return place[order[ends[:, None] - 1 - np.arange(k)]]
+
+
 @kernel("ArgTopK", backend=NUMPY, passes=8)
 def top_k_on_numpy(xp: Any, x: Array, *, k: int) -> Array:
-    length = x.shape[-1]
+    length, groups = x.shape[-1], max(16 * k, GROUPS)
+    if k and x.size and length >= 4 * groups and (top := _top_by_bound(x.reshape(-1, length), k, groups)) is not None:
+        return top.reshape(*x.shape[:-1], k)
     if x.size >= SHORT and 0 < 2 * k <= length:
         # Partitioning values is vectorised. A line has more than `k` candidates only if the last place is tied.
         places: Array = np.flatnonzero(~(x < np.partition(x, length - k, -1)[..., length - k, None]))
@@ -84,7 +102,7 @@ def _top_by_blocks(xp: Any, x: Array, k: int) -> Array:
     return xp.take_along_axis(blocks, places // BLOCK, -1) * BLOCK + places % BLOCK
 
 
-@kernel("ArgTopK", backend=XLA)
+@kernel("ArgTopK", backend=XLA, lag=0.0004)
 def top_k_on_xla(xp: Any, x: Array, *, k: int) -> Array:
     if k == 0 or x.dtype == bool:
         return xp.argsort(~x.astype(bool), axis=-1, stable=True)[..., :k].astype(np.int64)

@@ -125,3 +125,15 @@ def test_a_window_may_follow_a_variable_a_carry_or_a_batch():
     for unknown in (lambda i: x[0, i : 2 * i], lambda i: x[0, i : i + width], lambda i: x[0, :i]):
         with pytest.raises(ad.TraceError):
             ad.jit(unknown)(1)
+
+
+@pytest.mark.parametrize("kind", ["distinct", "some ties", "all tied", "nan", "integers"])
+def test_top_k_of_long_lines_is_the_start_of_a_stable_sort(kind):
+    x = np.random.default_rng(0).normal(size=(2, 3, 2500)).astype("float32")
+    x[0, 0, -1] = 9
+    x = {"some ties": x.round(1), "all tied": 0 * x, "integers": (20 * x).astype("int16")}.get(kind, x)
+    if kind == "nan":
+        x[0, 1, [7, 2400]], x[1, 1, 3] = np.nan, np.inf
+    expected = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+    with ad.execution("numpy"):
+        np.testing.assert_array_equal(ad.top_k(x, 5)[1].numpy(), expected[..., :5])
