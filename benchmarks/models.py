@@ -2,7 +2,7 @@
 
     python -m benchmarks.models [--cpu-time] [NAME ...]
 
-A differentiable case is timed forward and backward, in float32. Each figure is PyTorch's time over ours.
+A differentiable case is timed forward and backward, in float32. Each figure is PyTorch's best time over ours.
 """
 
 import argparse
@@ -15,10 +15,10 @@ import torch.nn.functional as F
 
 import autodiff as ad
 from autodiff import nn
+from benchmarks.timing import best_time
 
-SECONDS = 0.08  # for the warming up, and again for the timing, of each contender
-PATIENCE = 0.6  # how much longer to warm up code that is still on NumPy, which may be promoted as in a training loop
-SETTLED = 1100  # calls, after which it is not waited for
+SECONDS = 0.08  # for the timing of each contender
+PATIENCE, SETTLED = 0.6, 1100  # the most seconds and calls for which eager code is warmed up
 rng = np.random.default_rng(0)
 draws = ad.random.default_rng(0)
 CASES = {}
@@ -242,25 +242,15 @@ def clipped_adamw(layers, width):
     return ours, list(map(ad.asarray, arrays)), step
 
 
-def _warm_up(call, clock):
-    """Call until the work has left NumPy. Eager code needs from 33 to about 1,000 calls for that."""
+def seconds(call, clock, patience=0.0):
+    """The best time of a call, after waiting for it to leave NumPy. Eager code takes up to 1,000 calls to do so."""
     start = clock()
     for _ in range(SETTLED):
         before = ad.counters().numpy_runs
         call()
-        if ad.counters().numpy_runs == before or clock() - start > PATIENCE:
-            return
-
-
-def seconds(call, clock):
-    _warm_up(call, clock)
-    for _ in range(2):
-        times = []
-        while len(times) < 3 or sum(times) < SECONDS:
-            start = clock()
-            call()
-            times.append(clock() - start)
-    return statistics.median(times)
+        if ad.counters().numpy_runs == before or clock() - start > patience:
+            break
+    return best_time(call, SECONDS, clock)
 
 
 def main():
@@ -283,7 +273,7 @@ def main():
             ours, arguments, theirs = make(*size)
             baseline = seconds(theirs, clock)
             calls = [lambda f=f: [y.block_until_ready() for y in f(*arguments)] for f in (ours, ad.jit(ours))]
-            rows.append([baseline / seconds(call, clock) for call in calls])
+            rows.append([baseline / seconds(call, clock, patience) for call, patience in zip(calls, (PATIENCE, 0))])
             print(
                 f"| {name} | {label} | {baseline * 1e3:.3g} ms | {rows[-1][0]:.2f}x | {rows[-1][1]:.2f}x |", flush=True
             )

@@ -164,7 +164,7 @@ def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor
     parts = []
     for start, stop in pairwise(edges):
         seen = keys if offset is None else min(max(stop + offset, 1), keys)
-        by_query = [_cut(x, -2, start, stop) for x in (q, _cut(mask, -1, 0, seen), last)]
+        by_query = _cut(q, -2, start, stop), _cut(_cut(mask, -1, 0, seen), -2, start, stop), _cut(last, -2, start, stop)
         by_key = _cut(k, -2, 0, seen), _cut(v, -2, 0, seen), _cut(spoilt, -2, 0, seen)
         parts.append(_in_blocks(by_query, by_key, block) if stop - start > block else _at_once(*by_query, *by_key))
     return ops.concat(parts, -2) if len(parts) > 1 else parts[0]

@@ -13,13 +13,11 @@ from autodiff.nn.sliding import Sizes, per_axis, spatial_shape
 from autodiff.parameters import widened
 from tape import ops
 from tape.errors import TraceError
-from tape.ir.types import int64, promote, type_of
+from tape.ir.types import int64, promote
 from tape.recorder.composite_cache import cached_composite
-from tape.recorder.record import apply, as_tensor
+from tape.recorder.record import as_tensor
 from tape.recorder.tensor import Tensor
-from tape.recorder.tracing import CONSTANT, constant_attrs
 
-SMALL_TABLE = 1 << 10
 _ALIASES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
 
@@ -54,14 +52,12 @@ def _taps(old: int, new: int, method: str, align_corners: bool, antialias: bool)
     return places.clip(0, old - 1), weights / weights.sum(0)
 
 
-def _constant(values: np.ndarray, dtype: np.dtype) -> Tensor:
-    """A small table becomes part of the program, so that `resize` can be cached. A large one is an input."""
-    if values.size > SMALL_TABLE:
-        return as_tensor(values.astype(dtype, copy=False))
-    return apply(CONSTANT, **constant_attrs(values, type_of(values.shape, dtype)))
-
-
 @cached_composite
+def _resampled(x: Tensor, places: Tensor, weights: Tensor, axis: int) -> Tensor:
+    taps = ops.gather(x, [places], axis)
+    return ops.sum(taps * ops.reshaped(weights, weights.shape + (1,) * (x.ndim - 1 - axis)), axis)
+
+
 def resize(
     x: Any, size: Sizes, method: str = "linear", *, align_corners: bool = False, antialias: bool = False
 ) -> Tensor:
@@ -88,9 +84,10 @@ def resize(
     for axis in sorted(range(1, x.ndim - 1), key=lambda a: (1, -a) if size[a - 1] > space[a - 1] else (0, a)):
         if size[axis - 1] != space[axis - 1]:
             places, weights = _taps(space[axis - 1], size[axis - 1], method, bool(align_corners), bool(antialias))
-            x = ops.gather(x, [_constant(places[0] if weights is None else places, int64)], axis)
-            if weights is not None:
-                x = ops.sum(x * _constant(weights.reshape(*weights.shape, *[1] * (x.ndim - 2 - axis)), x.dtype), axis)
+            if weights is None:
+                x = ops.gather(x, [as_tensor(places[0])], axis)
+            else:
+                x = _resampled(x, as_tensor(places), as_tensor(weights.astype(x.dtype)), axis)
     return ops.copy(x) if x is given else ops.cast(x, given.dtype)
 
 

@@ -262,3 +262,9 @@ def test_what_a_query_may_not_see_cannot_spoil_it():
 def test_bad_arguments_are_explained(call, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         call(np.ones((2, 3, 3, 4)))
+
+
+def test_a_graph_that_resizes_can_be_saved(tmp_path):
+    x, resize = ad.asarray(RNG.normal(size=(2, 5, 4, 3))), lambda x: nn.resize(x, (7, 9), "cubic")
+    ad.trace(resize, x).save(tmp_path / "resize.json")
+    assert ad.allclose(ad.load(tmp_path / "resize.json")(x), resize(x))
