@@ -133,8 +133,10 @@ class Comparison:
         own = abs(dense) * (self.slopes.error + RELATIVE * abs(self.slopes.value)) * usable
         signal, together = abs(dense * self.slopes.value), own.sum(axis=1, keepdims=True)
         drowned = usable & (own < DECISIVE * signal) & (together > np.maximum(1e-5 * signal, 10 * own))
-        drowned = drowned[: -2 if self.complete else -3].any(axis=0)
-        singles = np.sort(self.rng.permutation(np.flatnonzero(drowned))[: 12 if self.given else 3])
+        drowned = drowned[: -2 if self.complete else -3]
+        singles = np.sort(self.rng.permutation(np.flatnonzero(drowned.any(axis=0)))[: 12 if self.given else 3])
+        if not self.complete and drowned.any():  # the faintest effect is the first that a rule would cut off
+            singles = np.union1d(singles, np.where(drowned, signal[: len(drowned)], np.inf).argmin() % size)
         rows += [dense * (np.arange(size) == output) for output in singles] + [dense * usable / 1024] * self.given
         return pack(unpack(np.array(rows), floats(self.outputs)), (len(rows),))
 

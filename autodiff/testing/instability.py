@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.testing.foreign import FOREIGN
+from autodiff.testing.foreign import FOREIGN, op_by_op
 from autodiff.testing.packing import floats, inexact, limits, widened
 from autodiff.testing.subject import Subject
 from tape.errors import user_line
 from tape.ir.schema import Signature
+from tape.ops.foreign import FROM_JAX
 from tape.recorder.interceptors import Inspector
 from tape.recorder.log import thread
 from tape.recorder.record import intercepting
@@ -106,6 +107,8 @@ class _Recorder(Inspector):
         self.log = thread.log
 
     def __call__(self, signature: Signature, inputs: Sequence[Tensor], record: Callable[..., Any]) -> Any:
+        if signature.schema is FROM_JAX and (inner := op_by_op(signature, inputs, intercepting(self))):
+            return inner
         result = record(signature, inputs)
         if thread.log is self.log:
             foreign = signature.schema in FOREIGN

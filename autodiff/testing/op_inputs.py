@@ -90,7 +90,7 @@ class _Samples:
         return False
 
     def growths(self, rng: Rng) -> list[Growth]:
-        def case(which: int, size: int, regime: Regime) -> Case | None:
+        def case(which: int, size: int, regime: Regime, typical: bool) -> Case | None:
             return self._sample(regime, rng, [2, 3], {which: size})
 
         return [partial(case, which) for which in range(3)]

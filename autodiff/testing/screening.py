@@ -6,8 +6,9 @@ from autodiff.testing.comparison import RELATIVE, Comparison
 from autodiff.testing.packing import pack, unpack, weights, widths
 from autodiff.testing.subject import Subject
 
+ROUNDING = 8 * np.finfo(float).eps
 STEP = 3e-6
-LONG_STEP = 0.04  # where the rule gives zero, curvature is no concern, and the faintest effect should show
+LONG_STEP = 0.04  # over which even a faint effect shows
 
 
 def seems_right(subject: Subject, rng: np.random.Generator) -> bool:
@@ -25,14 +26,22 @@ def seems_right(subject: Subject, rng: np.random.Generator) -> bool:
         return pack(subject.at(unpack(at, subject.inputs)).measured.run())
 
     try:
-        cotangent = weights(values(point).size)
-        gradient = subject.gradients(cotangent[None])
-        for direction in directions:
-            slope, terms = Comparison.project(gradient, direction[None]).item(), np.linalg.norm(gradient * direction)
-            step = STEP if terms else LONG_STEP
-            below, above = values(point - step * direction), values(point + step * direction)
-            rounding = 8 * np.finfo(float).eps * np.linalg.norm(cotangent * above * (above != below))
-            if not abs(cotangent @ (above - below) / 2 - step * slope) <= RELATIVE * step * terms + rounding:
+        value = values(point)
+        cotangents, ends = [weights(value.size)], []
+        for end in (1, 2):  # the rule must not give zero for the first or the last result that an end reaches
+            moved = np.flatnonzero(abs(values(point + LONG_STEP * directions[end]) - value) > ROUNDING * abs(value))
+            for output in {*moved[:1], *moved[-1:]}:
+                cotangents.append(1.0 * (np.arange(value.size) == output))
+                ends.append(end)
+        gradients = subject.gradients(np.array(cotangents))
+        slopes = Comparison.project(gradients, directions)
+        if any(row[end] == 0 for row, end in zip(slopes[1:], ends, strict=True)):
+            return False
+        for direction, slope in zip(directions, slopes[0], strict=True):
+            below, above = values(point - STEP * direction), values(point + STEP * direction)
+            tolerance = RELATIVE * STEP * np.linalg.norm(gradients[0] * direction)
+            tolerance += ROUNDING * np.linalg.norm(cotangents[0] * above * (above != below))
+            if not abs(cotangents[0] @ (above - below) / 2 - STEP * slope) <= tolerance:
                 return False
     except Exception:
         return False

@@ -228,15 +228,16 @@ class Search:
         growths, start = space.growths(rng), self.work
         for length in LENGTHS:
             for growth in growths:
-                for regime in (REGIMES[0], REGIMES[3]):  # the second suits a function of positive numbers
+                # The second suits a function of positive numbers, or a recurrence that is stable at its example.
+                for regime, typical in ((REGIMES[0], False), (REGIMES[3], True)):
                     if self.work - start > (WORK if length <= 259 else WORK // 4):
                         return
-                    case, tally = growth(length, regime), self.report.tally("order 1")
+                    case, tally = growth(length, regime, typical), self.report.tally("order 1")
                     if not case or not length <= sum(x.size for x in case.arrays) <= MAX_ELEMENTS:
                         break
                     confirmed = tally.cases
-                    yield self.examine(case, order=None if length in (35, 131) else 1, long=True)
-                    if tally.cases > confirmed:
+                    yield self.examine(case, order=None if length in (35, 131) and not typical else 1, long=True)
+                    if tally.cases > confirmed and len(case.arrays) == 1:
                         break
 
     def shrunk(self, failure: Failure, space: Space) -> Failure:

@@ -29,7 +29,8 @@ class Case(NamedTuple):
     context: Any = None
 
 
-Growth = Callable[[int, Regime], Case | None]  # from the length of some axes, and a regime
+# From the length of some axes, a regime, and whether the inputs that do not grow are to be like the example.
+Growth = Callable[[int, Regime, bool], Case | None]
 
 
 class Space(Protocol):
@@ -186,9 +187,12 @@ class Family:
         )
 
     def growths(self, rng: Rng) -> list[Growth]:
-        def case(axes: Axes, size: int, regime: Regime) -> Case:
-            pairs = zip(self.slots, self._grown(axes, size), strict=True)
-            return Case([slot.fill(shape, regime, rng) for slot, shape in pairs], self.context)
+        def case(axes: Axes, size: int, regime: Regime, typical: bool) -> Case:
+            arrays = [
+                slot.typical(shape, rng) if typical and index not in dict(axes) else slot.fill(shape, regime, rng)
+                for index, (slot, shape) in enumerate(zip(self.slots, self._grown(axes, size), strict=True))
+            ]
+            return Case(arrays, self.context)
 
         self.growing = []
         for axes in islice(self._axis_sets(), GROWTH_TRIES) if self.shapes else ():
