@@ -190,7 +190,7 @@ class _Function(Foreign):
         try:
             with separate_log():
                 return trace(functools.partial(record_jaxpr, self.jaxpr), types)
-        except (NotImplementedError, TypeError, ValueError, IndexError):
+        except Exception:  # such as a parameter that another version of JAX spells differently
             return None
 
     @functools.cached_property

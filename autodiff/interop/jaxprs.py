@@ -195,7 +195,12 @@ def _linear_solve(*operands: Tensor, const_lengths: Any, jaxprs: Any, **_: Any) 
     return record_jaxpr(jaxprs.solve, *operands[start : start + const_lengths.solve], *operands[sum(const_lengths) :])
 
 
-def _scan(*operands: Tensor, jaxpr: Any, num_consts: int, num_carry: int, **others: Any) -> list[Tensor]:
+def _scan(*operands: Tensor, jaxpr: Any, **others: Any) -> list[Tensor]:
+    if "ft_in" in others:  # JAX 0.12 describes the constants, the carries and the rows as three trees
+        num_consts, num_carry, _ = (len(list(part)) for part in others["ft_in"].unpack())
+    else:
+        num_consts, num_carry = others["num_consts"], others["num_carry"]
+
     def step(carry: list[Tensor], xs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         results = record_jaxpr(jaxpr, *operands[:num_consts], *carry, *xs)
         return results[:num_carry], results[num_carry:]
@@ -231,7 +236,7 @@ def _call(parameter: str) -> Callable[..., list[Tensor]]:
 
 _SAME_NAME = (
     "abs acos acosh add asin asinh atan atan2 atanh cbrt ceil conj cos cosh erf erfc exp exp2 expm1 floor imag log "
-    "log1p nextafter pow real sign sin sinh sqrt square tan tanh zeta"
+    "log1p log2 nextafter pow real sign sin sinh sqrt square tan tanh zeta"
 )
 
 # The primitives whose parameters do not change their values. Each result is cast and broadcast to its type afterwards.
@@ -250,6 +255,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "dynamic_update_slice": lambda x, part, *starts: ops.scatter(x, part, _window(x.shape, part.shape, starts)),
     "eq": ops.equal,
     "erf_inv": ops.erfinv,
+    "fmuladd": lambda x, y, z: x * y + z,
     "ge": ops.greater_equal,
     "gt": ops.greater,
     "igamma": ops.gammainc,
@@ -270,6 +276,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "one_minus_square": ops.one_minus_square,
     "or": ops.bitwise_or,
     "polygamma": _polygamma,
+    "polynomial": lambda x, *terms: functools.reduce(lambda total, term: total * x + term, reversed(terms)),
     "regularized_incomplete_beta": ops.betainc,
     "rem": ops.fmod,
     "rsqrt": lambda x: 1 / ops.sqrt(x),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from autodiff.testing.packing import Arrays, floats, inexact, limits, weights, w
 from autodiff.testing.report import Inconclusive, Report, Unstable
 from autodiff.testing.search import isolated
 from autodiff.testing.subject import Subject
-from autodiff.testing.values import REGIMES, rounded, values, within
+from autodiff.testing.values import REGIMES, values, within
 from tape.ir.schema import Bounds
 from tape.ir.types import HALVES, KINDS, as_dtype, complex64, float32
 
@@ -134,22 +135,36 @@ class _Judge:
         return True
 
 
-def _variants(inputs: Arrays, varied: Sequence[int], ordinary: Arrays, exponents: Sequence[float]) -> Iterator[Arrays]:
-    """The inputs scaled and shifted, all together and one by one, nearest first."""
+class _Change(NamedTuple):
+    """Some inputs become `shift + scale * x`, where `x` is the example, ordinary numbers, or their magnitudes."""
+
+    inputs: Sequence[int]
+    shift: float
+    scale: float
+    source: str
+
+    def of(self, example: Arrays, ordinary: Arrays) -> list[np.ndarray]:
+        changed = list(example)
+        for index in self.inputs:
+            x = widened(example[index]) if self.source == "example" else ordinary[index]
+            changed[index] = np.asarray(
+                self.shift + self.scale * (abs(x) + 0 * x if self.source == "magnitudes" else x)
+            )
+        return changed
+
+
+def _changes(varied: Sequence[int], exponents: Sequence[float]) -> Iterator[_Change]:
+    """Scalings and shifts of the inputs, all together and one by one, nearest first."""
     groups = [varied, *[[index] for index in varied[:6]] * (len(varied) > 1)]
-    for size in (10.0**exponent for exponent in exponents):
-        changes: list[Callable[[np.ndarray, np.ndarray], Any]] = [
-            lambda x, plain, size=size: x * size,  # type: ignore[misc]
-            *[lambda x, plain, s=sign * size: s * abs(plain) for sign in (1, -1)],  # type: ignore[misc]
-        ]
-        if size < 1:  # close to 1, as a probability or a cosine may be
-            changes += [lambda x, plain, s=sign * size: 1 + s * abs(plain) for sign in (1, -1)]  # type: ignore[misc]
-        elif size <= 1e5:
-            changes += [lambda x, plain, s=sign * size: s + plain for sign in (1, -1)]  # type: ignore[misc]
-        for group in groups:
-            for change in changes:
-                yield [np.asarray(change(widened(x), ordinary[i])) if i in group else x for i, x in enumerate(inputs)]
-    yield [np.zeros_like(x) if index in varied else x for index, x in enumerate(inputs)]
+    for size, group in product((10.0**exponent for exponent in exponents), groups):
+        yield _Change(group, 0, size, "example")
+        for signed in (size, -size):
+            yield _Change(group, 0, signed, "magnitudes")
+            if size < 1:  # close to 1, as a probability or a cosine may be
+                yield _Change(group, 1, signed, "magnitudes")
+            elif size <= 1e5:
+                yield _Change(group, signed, 1, "ordinary")
+    yield _Change(varied, 0, 0, "ordinary")
 
 
 def _narrowed(arrays: Arrays, dtype: np.dtype) -> list[np.ndarray]:
@@ -200,7 +215,7 @@ def check_stability(
             varied = [i for i, x in enumerate(case.arrays if floats(case.arrays) else given.inputs) if inexact(x)]
             bounds = dict(zip(varied, parsed_domain(domain or (None, None), len(varied)), strict=False))
             ordinary = [
-                rounded(values(REGIMES[0], rng, x.shape, widened(x).dtype), 2) if index in varied else x
+                np.round(values(REGIMES[0], rng, x.shape, widened(x).dtype), 2) if index in varied else x
                 for index, x in enumerate(given.inputs)
             ]
             example = given.at(_narrowed(given.inputs, dtype))
@@ -212,10 +227,13 @@ def check_stability(
                 )
                 raise
             _run(example)
-            judge = _Judge(example, given.at(ordinary), report)
+            judge = _Judge(example, given.at(list(map(np.asarray, ordinary))), report)
             for exponents in (MODERATE, EXTREME):
-                variants = (_narrowed(x, dtype) for x in _variants(given.inputs, varied, ordinary, exponents))
-                valid = [x for x in variants if all(_fits(x[index], bounds.get(index)) for index in varied)]
+                changes = list(_changes(varied, exponents))
+                # A large model gets a selection of them.
+                chosen = np.sort(rng.permutation(len(changes))[: max(24, WORK // 2 // judge.work)])
+                variants = (_narrowed(changes[index].of(given.inputs, ordinary), dtype) for index in chosen)
+                valid = (x for x in variants if all(_fits(x[index], bounds.get(index)) for index in varied))
                 if found := _worst(judge, example, valid):
                     raise _unstable(
                         found, report.name, case.context.arguments(found.subject.inputs[: len(case.arrays)])
@@ -229,10 +247,10 @@ def _fits(x: np.ndarray, bounds: Bounds | None) -> bool:
     return bool(within(x, bounds or (None, None), closed=False).all())
 
 
-def _worst(judge: _Judge, example: Subject, variants: Sequence[Arrays]) -> _Finding | None:
-    """The finding of the gravest kind, and of those the nearest. A large model gets an even selection of cases."""
+def _worst(judge: _Judge, example: Subject, variants: Iterator[Arrays]) -> _Finding | None:
+    """The finding of the gravest kind, and of those the nearest."""
     worst = None
-    for inputs in variants[:: 1 + judge.work * len(variants) // (WORK // 2)]:
+    for inputs in variants:
         found = judge.finding(example.at(inputs))
         if found and (worst is None or found.rank < worst.rank):
             worst = found
