@@ -14,7 +14,7 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.registry import Array, kernel
+from backends.registry import Array, barrier, kernel
 from tape.ops.elementwise import horner
 from tape.ops.random import LOG_GAMMA_SLOPE, RANDOM_BINOMIAL, RANDOM_LOG_GAMMA, RANDOM_POISSON
 
@@ -120,7 +120,7 @@ def _from_queue(xp: Any, attempt: Callable[..., tuple[Array, Array]], bits: Arra
         entries = queue[slots & mask]
         places = entries & mask
         candidate, rejected = attempt(entries >> shift, *[_part(x, places) for x in (bits, *parameters)])
-        candidate = xp.where(rejected, -np.inf, candidate)
+        candidate = barrier(xp.where(rejected, -np.inf, candidate))  # or each of its uses would compute it again
         waiting = (slots < tail) & (candidate == -np.inf)
         ends = tail + xp.cumsum(waiting)
         queue = queue.at[xp.where(waiting, (ends - 1) & mask, mask + 1)].set(entries + mask + 1, mode="drop")
@@ -131,7 +131,7 @@ def _from_queue(xp: Any, attempt: Callable[..., tuple[Array, Array]], bits: Arra
     return lax.while_loop(lambda state: state[0] < state[1], step, first)[3]
 
 
-@kernel(RANDOM_LOG_GAMMA, passes=80, lag=0.05)
+@kernel(RANDOM_LOG_GAMMA, passes=80, lag=0.03, in_blocks=False)
 @_flat
 def log_gamma(xp: Any, bits: Array, shape: Array) -> Array:
     """Marsaglia and Tsang, "A simple method for generating gamma variables"."""
@@ -292,7 +292,7 @@ def _large_poisson(xp: Any, bits: Array, mean: Array) -> Array:
     return _first_accepted(xp, propose, bits, mean, 0.931 + 2.53 * xp.sqrt(mean))
 
 
-@kernel(RANDOM_POISSON, passes=100, lag=0.04)
+@kernel(RANDOM_POISSON, passes=100, lag=0.02, in_blocks=False)
 @_flat
 def poisson(xp: Any, bits: Array, mean: Array) -> Array:
     return _piecewise(xp, mean < SMALL_MEAN, _small_poisson, _large_poisson, bits, mean).astype(np.int64)
@@ -320,7 +320,7 @@ def _large_binomial(xp: Any, bits: Array, n: Array, p: Array) -> Array:
     return _first_accepted(xp, propose, bits, n, p, xp.sqrt(n * p * (1 - p)), log_weight(xp.floor((n + 1) * p), n, p))
 
 
-@kernel(RANDOM_BINOMIAL, passes=120, lag=0.05)
+@kernel(RANDOM_BINOMIAL, passes=120, lag=0.05, in_blocks=False)
 @_flat
 def binomial(xp: Any, bits: Array, trials: Array, p: Array) -> Array:
     n, rarer = xp.maximum(trials, 0).astype(np.float64), xp.maximum(xp.minimum(p, 1 - p), 0)
