@@ -52,7 +52,8 @@ def matmul(xp: Any, signature: Signature) -> Bound:
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product fuses with its neighbours
         return xp.multiply
     is_dot = a.ndim == b.ndim == 1 and type(a.size) is int and a.size >= LARGE and signature.type.dtype.char in "fd"
-    is_long = _drifts(a, b) and (_is_row(a) or b.ndim > 2)
+    # A matrix times a vector is fast as it is, and drifts later.
+    is_long = _drifts(a, b) and (_is_row(a) or b.ndim > 2 or a.shape[-1] > 4 * LONG)
     if is_dot or (is_long and signature.type.size * a.shape[-1] <= a.size + b.size):  # the terms take little room
         # On a CPU, XLA adds these terms one by one. That is slower than a sum, and drifts.
         return by_platform(xp.matmul, cpu=partial(_as_sum, xp, signature.type.shape))

@@ -31,7 +31,7 @@ def as_tpu(monkeypatch):
 
 # A function, its inputs, and what only its formulation for a CPU holds.
 CPU_ONLY = {
-    "cumsum": (lambda x: ad.cumsum(x, 0), [np.ones((3000, 2), "float32")], "stablehlo.while"),
+    "cumsum": (lambda x: ad.cumsum(x, 0), [np.ones((3000, 2), "float32")], "f64"),
     "cumprod's gradient": (ad.grad(lambda x: ad.cumprod(x).sum()), [np.linspace(0.9, 1.1, 50)], "stablehlo.while"),
     "conv": (ad.nn.conv, [LARGE.reshape(4, 128, 128, 1), LARGE[:3, :6].reshape(3, 3, 1, 2)], "stablehlo.slice"),
     "convolve": (ad.convolve, [LARGE[0], LARGE[1, :100]], "stablehlo.while"),
@@ -78,8 +78,20 @@ def test_unknown_sizes_export_for_every_platform():
     np.testing.assert_allclose(exported.call(x), f(x), rtol=1e-5)
 
 
+JAX_OWN = dict.fromkeys(["Beta", "Gamma", "Lgamma", "LogBeta", "ReciprocalGamma"], jax.lax.lgamma)
+JAX_OWN |= {"Erfinv": jax.lax.erf_inv, "Ndtri": jax.scipy.special.ndtri}
+
+
+def asks_for_bits(function):
+    with jax.enable_x64(True):
+        text = jax.export.export(jax.jit(function), platforms=["tpu"])(np.ones(3)).mlir_module()
+    return re.search(r"bitcast_convert.*f64", text)
+
+
 @pytest.mark.parametrize("name", sorted(set(op_programs.DRAWN) - {"Eig"}))
 def test_no_op_asks_a_tpu_for_the_bits_of_a_float64(name):
+    if name in JAX_OWN and asks_for_bits(JAX_OWN[name]):
+        pytest.xfail("this version of JAX uses the bits in its own function")
     if not ad.op_schema(name).kernels["xla"].host:
         dtypes = ["float64", *["complex128"] * (ad.op_schema(name).kind == "elementwise")]
         for subject in op_programs.subjects(name, dtypes[: 1 + ad.op_schema(name).complex]):
