@@ -5,12 +5,11 @@ one, which takes 100 ms once JAX is loaded. That was two thirds of a gradient th
 """
 
 import gc
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 RARELY = 251  # young collections per middle one: few enough to outlast a log, and a number that users will not choose
-_GENERATIONAL = sys.version_info < (3, 14)
+GENERATIONAL = gc.get_threshold()[2] != 0  # early releases of Python 3.14 collect incrementally, and have no such pause
 _usual = 10
 
 
@@ -18,7 +17,7 @@ def defer() -> None:
     """Collect the middle generation rarely. Garbage that dies young is still collected as ever."""
     global _usual
     young, middle, old = gc.get_threshold()
-    if _GENERATIONAL and middle < RARELY:
+    if GENERATIONAL and middle < RARELY:
         _usual = middle
         gc.set_threshold(young, RARELY, old)
 

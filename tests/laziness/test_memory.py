@@ -9,6 +9,7 @@ import pytest
 
 import autodiff as ad
 from tape.cache import Cache
+from tape.collector import GENERATIONAL
 from tests.probes import allocated_bytes, counting, peak_bytes
 
 SIZE = 200_000
@@ -189,6 +190,7 @@ def test_a_loop_over_elements_does_not_copy_the_array_at_each_step(loop, pause):
     assert allocated_bytes(lambda: ad.grad(loop)(x, pause).block_until_ready(), at_least=SIZE) <= 12 * BYTES
 
 
+@pytest.mark.skipif(not GENERATIONAL, reason="this Python has no generations to promote to")
 def test_a_long_gradient_promotes_nothing_to_the_oldest_generation_and_leaves_the_collector_as_it_was(request):
     def chain(x):
         for _ in range(10_000):
