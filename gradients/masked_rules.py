@@ -15,13 +15,18 @@ from gradients.derivative import derivative_of
 from gradients.flags import spread
 from gradients.masks import Masked
 from tape import ops
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import ITEM, Signature
 from tape.ir.types import Type
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT
 from tape.recorder.record import record
+from tape.recorder.replay import call, unobserved
 from tape.recorder.tensor import Tensor
+from tape.recorder.tracing import graph_of
+
+_masked_graphs: Cache[tuple[Graph, list[bool]]] = shared_cache("gradient functions with masks")
 
 
 def moves(op: Signature) -> bool:
@@ -108,4 +113,27 @@ def through_function(rule: Callable[..., Sequence[Tensor | None]], cotangents: S
     results, graph, arguments = trace_concrete(dense, grads, lambda value: False)
     if any(op.effect or (op.schema.user_defined and op.can_fail) for op in graph.signatures()):  # not to run twice
         return spread(map(Masked, results), present)
-    return spread(through_graph(graph, cotangents, arguments[len(grads) :]), present)
+    others = arguments[len(grads) :]
+    if not unobserved() or any(op.schema.user_defined or op.schema is CUSTOM_GRADIENT for op in graph.signatures()):
+        return spread(through_graph(graph, cotangents, others), present)
+    has_mask = tuple([x.mask is not None for x in cotangents])
+    given = [*masks.carried(cotangents, has_mask), *others]
+    key = (graph, has_mask, tuple([x.type for x in given]))
+    traced, gives_mask = _masked_graphs.get(key) or _masked_graphs.put(
+        key, _traced(*key), graph_weight(len(graph.nodes))
+    )
+    return Masked.each(call(traced, given), present, spread(gives_mask, present))
+
+
+def _traced(rule: Graph, has_mask: Sequence[bool], types: Sequence[Type]) -> tuple[Graph, list[bool]]:
+    """`through_graph` as a graph, to be recorded as one op, and which of its results have a mask."""
+    gives_mask: list[bool] = []
+
+    def flat(*given: Tensor) -> list[Tensor]:
+        rest = iter(given)
+        cotangents: Any = Masked.each(rest, [True] * len(has_mask), has_mask)
+        results = through_graph(rule, cotangents, list(rest))
+        gives_mask.extend(x.mask is not None for x in results)
+        return masks.carried(results, gives_mask)
+
+    return graph_of(flat, types), gives_mask

@@ -15,12 +15,13 @@ from gradients.reverse.backward_pass import BackwardPass, GradientRequest, Segme
 from tape import ops
 from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import GradientError
+from tape.ir.graph import Graph
 from tape.ir.types import Type
 from tape.recorder.listeners import Span
 from tape.recorder.listening import Listening
 from tape.recorder.log import thread
 from tape.recorder.record import identity
-from tape.recorder.replay import REPLAY, call_as_one, fresh, unobserved
+from tape.recorder.replay import REPLAY, Replay, call, call_as_one, fresh, unobserved
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import EPOCH_SIZE, Value
 from tape.sweep import MASKED, PLAIN
@@ -31,6 +32,16 @@ Seeds = Sequence[Tensor | Masked | None]  # a cotangent for each target
 _backward_passes: Cache[BackwardPass] = shared_cache("backward passes")
 _NONES = repeat(None)
 _type = attrgetter("_value.type")
+
+
+class _ByRules(Replay):
+    """For a pass that users' rules interrupt: it records a built-in rule as one op, where that is quicker."""
+
+    def call(self, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+        return list(call(graph, arguments)) if len(graph.body) > 3 else graph.emit(self, arguments)
+
+
+_BY_RULES = _ByRules()
 
 
 class Tape(Listening):
@@ -116,7 +127,7 @@ class Tape(Listening):
         tensors, log = list(map(Tensor, arguments)), thread.log
         if not log.interceptors:
             # A rule may return a tensor of the user's, so each result gets a Value of its own.
-            return [identity(x) for x in backward.emit(REPLAY, tensors)]
+            return [identity(x) for x in backward.emit(_BY_RULES if unobserved() else REPLAY, tensors)]
         gradients = [identity(x) for x, _ in backward.record(tensors, list(epochs))]
         if not log.listeners:
             log.report([*targets, *gradients])
