@@ -1,12 +1,13 @@
 """Points where a product is exactly flat, so that an infinite slope after it does no harm.
 
 `sqrt(sum(d ** 2))` at `d = 0` is the usual case: the root's slope is infinite, the square's is zero, and the chain rule
-gives NaN where a norm has the gradient 0. There are two cases in which the backward pass may take that term for zero:
+gives NaN where a norm has the gradient 0. There are three cases in which the backward pass may take that term for zero:
 
 - SCALED: a product with one factor exactly zero does not depend on the other factor, such as a length scale.
 - EVEN: also a product of two zeros, if it is a square or two linear functions of the same values. What follows is then
   even, so its derivative is zero if it has one. Any two zeros will do unless a root steeper than `sqrt` follows, as in
   `cbrt(x * x * x)`.
+- MAGNITUDE: `abs(d) ** p` is even for any `p`, and flat if that is above 1, as in a Minkowski distance.
 
 This is no selection, and starts no mask: an infinite slope before the square still gives NaN, as in `sqrt(x) ** 2`, and
 so does curvature through such a point.
@@ -18,16 +19,17 @@ from typing import Any
 from gradients.registry import Op, Rule
 from tape import ops
 from tape.ir.schema import Signature
-from tape.ops.arithmetic import DIV, INTEGER_POW, MUL, POW, SCALED_POW, SQRT
+from tape.ops.arithmetic import ABS, DIV, INTEGER_POW, MUL, POW, SCALED_POW, SQRT
 from tape.ops.elementwise import CBRT, HYPOT
 from tape.ops.linalg_factors import NORM
 from tape.ops.masks import REPLACE
 from tape.ops.products import MATMUL
+from tape.ops.singularities import TAYLOR_REMAINDER
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 from tape.sweep import Equation, Name, Wanted, useful
 
-NEVER, SCALED, EVEN = 0, 1, 2
+NEVER, SCALED, EVEN, MAGNITUDE = 0, 1, 2, 3
 
 _PRODUCTS, _ANY_ROOT = (MUL, DIV, MATMUL), (CBRT, POW, SCALED_POW)
 
@@ -55,6 +57,7 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
     differentiated = {
         inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE and len(set(inputs)) == 1
     }
+    magnitudes = {outputs[0] for d, _, outputs in equations if d.signature.schema is ABS}
     origins: dict[Name, Any] = {}  # for a linear function of some values, a name for the set of those
     sets: dict[frozenset, Name] = {}
     cases: dict[Name, int] = {}
@@ -75,7 +78,9 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
             is_even = len(varied) == 2 and (any_zeros or len(found) == 1) and differentiated.isdisjoint(inputs)
             cases[outputs[0]] = EVEN if is_even and op.schema is not DIV else SCALED
         elif op.schema in (POW, INTEGER_POW) and inputs[0] not in differentiated:
-            cases[outputs[0]] = EVEN
+            cases[outputs[0]] = MAGNITUDE if inputs[0] in magnitudes else EVEN
+        elif op.schema is TAYLOR_REMAINDER and op.attrs["even"] and inputs[0] not in differentiated:
+            cases[outputs[0]] = MAGNITUDE  # what stands for such a power at the origin: see `tape.ops.powers`
     return cases
 
 
@@ -88,10 +93,16 @@ def _is_zero(op: Signature, x: Tensor, index: int) -> Tensor:
 
 def _flat(op: Signature, values: Sequence[Tensor], needs: Sequence[bool], case: int, index: int) -> Tensor | None:
     """Where the result is flat in this input. It reads only values that the op's rule reads too."""
+    if op.schema is TAYLOR_REMAINDER:
+        return values[0] == 0
     if op.schema is INTEGER_POW:
-        return values[0] == 0 if op.attrs["exponent"] > 0 and op.attrs["exponent"] % 2 == 0 else None
+        power = op.attrs["exponent"]
+        return values[0] == 0 if power > 1 and (case == MAGNITUDE or power % 2 == 0) else None
     if op.schema is POW:
-        return None if index or op.type.kind == "c" else (values[0] == 0) & (values[1] > 0) & (values[1] % 2 == 0)
+        if op.type.kind == "c" or (index and case != MAGNITUDE):
+            return None
+        flat = (values[0] == 0) & (values[1] > 1)
+        return flat if case == MAGNITUDE else flat & (values[1] % 2 == 0)
     if op.schema is DIV:
         return values[2] == 0 if index else None
     other = 1 - index
@@ -104,7 +115,7 @@ def _flat(op: Signature, values: Sequence[Tensor], needs: Sequence[bool], case: 
 def gradients(signature: Signature, op: Op, grad: Tensor, case: int, rule: Rule) -> list[Tensor | None]:
     """The results of `rule(op, [grad])`, with zero for each term that is flat and would not be finite."""
     values = (*op.inputs, *op.outputs)
-    if case == EVEN:  # this changes no value, and is the mark that `classify` looks for
+    if case in (EVEN, MAGNITUDE):  # this changes no value, and is the mark that `classify` looks for
         op.inputs = tuple(apply(REPLACE, x, x) if need else x for x, need in zip(op.inputs, op.needs, strict=True))
     results = rule(op, [grad])
     for index, x in enumerate(results):
@@ -116,9 +127,11 @@ def gradients(signature: Signature, op: Op, grad: Tensor, case: int, rule: Rule)
     return results
 
 
-def root_tangent(op: Signature, values: Sequence[Tensor], given: Tensor, tangent: Tensor) -> Tensor:
+def root_tangent(op: Signature, values: Sequence[Tensor], given: Sequence[Any], tangent: Tensor) -> Tensor:
     """In forward mode, a root is flat where its input touches zero with no slope, as a sum of squares does."""
     if op.schema not in (SQRT, POW) or op.type.kind == "c":
         return tangent
-    flat = given == 0 if op.schema is SQRT else (given == 0) & (values[1] >= 0.5)
+    flat = given[0] == 0
+    if op.schema is POW:  # a power of zero is flat in the exponent too
+        flat = flat & (values[1] >= 0.5) & (given[1] is None or values[0] == 0)
     return apply(REPLACE, tangent, ops.stop_gradient(ops.where(flat, 0, tangent)))

@@ -68,8 +68,8 @@ def _masked_tangents(
 ) -> list[Tangent]:
     pairs = [Masked(t, mask) if isinstance(t, Tensor) else t for t, mask in zip(given, masks, strict=True)]
     results = _tangents(derivative, values, pairs)
-    if not derivative.is_users and type(pairs[0]) is Masked and not any(pairs[1:]) and results[0]:
-        results[0] = Masked(root_tangent(derivative.signature, values, given[0], results[0].value), results[0].mask)
+    if not derivative.is_users and type(pairs[0]) is Masked and results[0]:
+        results[0] = Masked(root_tangent(derivative.signature, values, given, results[0].value), results[0].mask)
     return [x and x.value for x in results] + [x and x.mask for x in results]
 
 

@@ -63,7 +63,7 @@ def pow(x: Any, y: Any, /) -> Tensor:
                     if y == 2
                     else _raised(smooth, y / 2)
                     if is_even
-                    else remainder_of_order(math.ceil(y), smooth)
+                    else remainder_of_order(math.ceil(y), smooth, even=True)
                 )
                 return where(x == 0, at_origin, _raised(x, y))
     return _raised(x, y)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tape.ir.attrs import MAX_ORDER, Attr
+from tape.ir.attrs import FALSE, MAX_ORDER, Attr
 from tape.ir.schema import Draw, Schema
 from tape.ir.types import broadcast_shapes
 from tape.ir.validation import need
@@ -16,14 +16,17 @@ TAYLOR_REMAINDER = elementwise(
     "TaylorRemainder",
     1,
     accepts="fc",
-    attrs={"order": Attr("integer", high=MAX_ORDER)},
+    attrs={"order": Attr("integer", high=MAX_ORDER), "even": FALSE},
     sample=lambda draw: ([draw.array(*draw.shape())], {"order": 8}),
 )
 
 
-def remainder_of_order(order: int, x: Tensor) -> Tensor:
-    """What a Taylor polynomial leaves out: zero, with derivatives in `x` that are zero below `order` and then NaN."""
-    return apply(TAYLOR_REMAINDER, x, order=order)
+def remainder_of_order(order: int, x: Tensor, even: bool = False) -> Tensor:
+    """What a Taylor polynomial leaves out: zero, with derivatives in `x` that are zero below `order` and then NaN.
+
+    `even` declares that it is the same for `-x`, as a power of a length is.
+    """
+    return apply(TAYLOR_REMAINDER, x, order=order, even=even)
 
 
 def _sample_kink(draw: Draw) -> tuple[list[Any], dict[str, Any]]:

@@ -64,6 +64,24 @@ def test_the_curvature_of_a_distance_between_squares_is_not_cancelled():
             assert np.isnan(hessian[0, 0].item()) or hessian[0, 0] == 2
 
 
+@pytest.mark.parametrize("p", [1.5, 3, 3.0, 5])
+def test_a_minkowski_distance_has_gradient_zero_and_no_wrong_curvature(p):
+    def distance(d, p=p):
+        return ad.sum(ad.abs(d) ** p) ** (1 / p)
+
+    for gradient in (ad.grad(distance), ad.jit(ad.grad(distance)), ad.grad(ad.jit(distance))):
+        assert gradient(ZERO).tolist() == [0, 0]
+    assert ad.grad(lambda p: distance(ad.zeros(2) * p, p))(float(p)) == 0
+    for hessian in hessians(lambda d: ad.cos(distance(d)), ZERO):
+        assert np.isnan(hessian[0, 0].item())
+
+
+def test_a_powered_exponential_kernel_is_differentiable_by_its_scale_and_power():
+    kernel = lambda p, gaps: ad.sum(ad.exp(-((gaps / p[0]) ** p[1])))
+    for gradient in gradients(lambda p: kernel(p, np.array([0.0, 1])), np.array([2, 0.7])):
+        np.testing.assert_allclose(gradient, ad.grad(kernel)(np.array([2, 0.7]), np.ones(1)))
+
+
 def test_the_weights_of_a_distance_may_be_differentiated_too():
     for f in (lambda p: ad.sqrt(ad.sum(p[2] * p[:2] * p[:2])), lambda p: ad.sqrt(p[:2] @ (W * p[2]) @ p[:2])):
         for gradient in gradients(f, np.array([0.0, 0, 1])):
