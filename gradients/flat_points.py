@@ -79,7 +79,7 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
             cases[outputs[0]] = EVEN if is_even and op.schema is not DIV else SCALED
         elif op.schema in (POW, INTEGER_POW) and inputs[0] not in differentiated:
             cases[outputs[0]] = MAGNITUDE if inputs[0] in magnitudes else EVEN
-        elif op.schema is TAYLOR_REMAINDER and op.attrs.get("even") and inputs[0] not in differentiated:
+        elif op.schema is TAYLOR_REMAINDER and op.attrs["even"] and inputs[0] not in differentiated:
             cases[outputs[0]] = MAGNITUDE  # what stands for such a power at the origin: see `tape.ops.powers`
     return cases
 

@@ -5,7 +5,7 @@ from tape.ops.singularities import TAYLOR_REMAINDER, UNKNOWN_SLOPE
 
 
 @kernel(TAYLOR_REMAINDER)
-def taylor_remainder(xp: Any, x: Array, *, order: int, even: bool = False) -> Array:
+def taylor_remainder(xp: Any, x: Array, *, order: int, even: bool) -> Array:
     return xp.full_like(x, 0 if order else xp.nan)
 
 

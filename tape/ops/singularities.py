@@ -17,7 +17,7 @@ TAYLOR_REMAINDER = elementwise(
     1,
     accepts="fc",
     attrs={"order": Attr("integer", high=MAX_ORDER), "even": FALSE},
-    sample=lambda draw: ([draw.array(*draw.shape())], {"order": 8}),
+    sample=lambda draw: ([draw.array(*draw.shape())], {"order": 8, "even": False}),
 )
 
 
