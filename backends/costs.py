@@ -104,7 +104,7 @@ def compile_time(graph: Graph) -> float:
     nodes = sum(COMPILE_NODE + COMPILE_LOOP * (op.nbytes >= LOOP_BYTES) for op in ops)
     passed = {p for node in graph.body for p in node[1:] if p >= graph.arity or len(node) <= MIN_JOINED}
     arrays = sum(p < graph.arity and graph.nodes[p][0].schema is INPUT for p in passed) + len(graph.outputs)
-    arrays += sum(p >= graph.arity for node in graph.body for p in node[MIN_JOINED + 1 :])
+    arrays += sum(p >= graph.arity for node in graph.body for p in node[1:][MIN_JOINED:])
     return COMPILE + COMPILE_ARRAY * max(arrays - FEW_ARRAYS, 0) + nodes
 
 

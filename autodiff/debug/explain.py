@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from autodiff.containers.trees import flatten_any
 from backends import planner
-from backends.program import Program
+from backends.program import Program, SplitProgram
 from backends.settings import settings, totals
 from tape.errors import user_line
 from tape.ir.graph import Node
@@ -138,6 +138,8 @@ def _verdict(runs: list[_Run], on_xla: int, earlier: Sequence[tuple[Node, ...]])
         return "This read keeps it cold: it cuts the work into pieces too small to gain from XLA. Read less often."
     if program is None:
         return "It is new and small, so it ran op by op. If it comes back, it is planned and perhaps compiled."
+    if program.compiled is not None and program.due == math.inf and not isinstance(program, SplitProgram):
+        return "It stays on NumPy: XLA's program for it would move more memory, and be slower."
     if remaining == math.inf:
         return "It stays on NumPy, which is faster for so little work than calling XLA."
     return f"It will be compiled after {int(remaining):,} more runs, when the time lost on NumPy would justify that."

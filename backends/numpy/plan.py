@@ -114,7 +114,7 @@ class Plan:
         used = set(graph.outputs)
         instructions: list[Instruction] = []
         for position in range(spare - 1, graph.arity - 1, -1):
-            node = nodes[position]
+            node: Any = nodes[position]
             signature = node[0]
             if position not in used and not signature.effect:
                 continue

@@ -101,7 +101,7 @@ class _Roller(Rewriter):
     def roll(self, loops: Sequence[_Loop]) -> Graph:
         nodes = self.old.nodes
         within = {p: loop for loop in loops for p in range(loop.repeat.start, loop.repeat.end)}
-        for position, (_, *operands) in enumerate([*nodes, (None, *self.old.outputs)]):
+        for position, operands in enumerate([*[node[1:] for node in nodes], self.old.outputs]):
             for operand in operands:
                 if (loop := within.get(operand)) is not None and position >= loop.repeat.end:
                     step, offset = divmod(operand - loop.repeat.start, loop.repeat.period)

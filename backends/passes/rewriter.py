@@ -40,7 +40,7 @@ class Rewriter(Builder):
 
     def items(self, position: int) -> list[int]:
         """A node for each result of an op that has several."""
-        return [self.add((item, position)) for item in self.nodes[position][0].items]
+        return [self.add((item, position)) for item in self.nodes[position][0].items or ()]
 
     def operand_of(self, schema: Schema, position: int) -> int | None:
         """The first operand of the node at `position`, if that is this op and does not also fix a weak type."""

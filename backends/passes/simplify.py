@@ -62,7 +62,7 @@ def _add(simplifier: Simplifier, node: Node) -> int | None:
         update = term[0]
         if (update.schema is SLICE_UPDATE or update.schema is SCATTER) and update.attrs["add"]:
             if nodes[total][0].type is update.inputs[0] is node[0].type and is_zeros(nodes, term[1]):
-                return simplifier.add((update, total, *term[2:]))
+                return simplifier.add((update, total, *term[2:]))  # type: ignore[arg-type]
     return None
 
 

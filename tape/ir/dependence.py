@@ -30,7 +30,10 @@ class Prefix(NamedTuple):
 
 
 class Window(NamedTuple):
-    """In the input with its elements `spread` apart and `before` zeros in front: `size` positions, `dilation` apart."""
+    """In the input with its elements `spread` apart and `before` zeros in front: `size` positions, `dilation` apart.
+
+    A negative `before` drops elements, so `Window(k, 1, before=-1)` reads position `i[k] + 1`.
+    """
 
     axis: int
     size: int

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from tape.ir.schema import Signature
     from tape.ir.types import Type
 
-Node = tuple[Any, ...]
+# In a graph the operands are ints. An emitter gets its own earlier results in their place. It is a plain tuple,
+# which is several times quicker to make than a named one, since each op makes one.
+Node = tuple["Signature", *tuple[Any, ...]]
 
 
 class Emitter(Protocol):

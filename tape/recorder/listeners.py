@@ -33,8 +33,8 @@ class Span:
     def __init__(self, start: int, nodes: tuple[Node, ...], recurring: bool) -> None:
         self.start, self.end, self.nodes = start, start + len(nodes), nodes
         self.recurring = recurring  # if not, nothing that is worked out about it is worth keeping
-        earlier = (
-            sorted(set(chain.from_iterable(nodes)).intersection(range(start)))
+        earlier: list[Any] = (
+            sorted(set(range(start)).intersection(chain.from_iterable(nodes)))
             if start < 64
             else sorted({operand for node in nodes for operand in node[1:] if operand < start})
         )

@@ -51,7 +51,7 @@ def append_several(log: Log, node: Node) -> tuple[Tensor, ...]:
     epoch = log.epoch
     position = first = len(log.nodes)
     values, nodes, results = [], [node], []
-    for op in (node[0], *node[0].items):
+    for op in (node[0], *(node[0].items or ())):
         values.append(value := _new(Value))
         value.type, value.data, value.owner = op.type, log, None
         value.epoch, value.position = epoch, position
@@ -208,7 +208,7 @@ def record(signature_: Signature, inputs: Sequence[Tensor]) -> Any:
             return interceptors[-1](signature_, inputs, record)
         finally:
             log.intercept(interceptors)
-    node = (signature_, *[position_of(log, x) for x in inputs])
+    node: Any = (signature_, *[position_of(log, x) for x in inputs])
     return append(log, node) if signature_.items is None else append_several(log, node)
 
 

@@ -103,7 +103,8 @@ class Compiled:
 
     def _flush(self, arguments: list[Value]) -> Flush:
         count = len(arguments)
-        nodes = (*map(entry_node, arguments), (self.call, *range(count)), *[(i, count) for i in self.call.items or ()])
+        items = [(item, count) for item in self.call.items or ()]
+        nodes: Any = (*map(entry_node, arguments), (self.call, *range(count)), *items)
         return Flush((span_of(0, nodes),), bytes([True] * len(nodes)), None)
 
 
