@@ -22,8 +22,7 @@ from tape import ops
 from tape.cache import Cache
 from tape.errors import GradientError, TraceError
 from tape.ir.types import Type, as_dtype, bfloat16, int64, type_of
-from tape.ops.foreign import Foreign
-from tape.ops.foreign_torch import FROM_TORCH
+from tape.ops.foreign import FROM_TORCH, Foreign
 from tape.recorder.log import separate_log, thread
 from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor, from_numpy

@@ -12,8 +12,7 @@ from autodiff.interop.torch_functions import from_array, is_torch_tensor, to_arr
 from autodiff.testing.packing import read
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import Signature
-from tape.ops.foreign import FROM_JAX
-from tape.ops.foreign_torch import FROM_TORCH
+from tape.ops.foreign import FROM_JAX, FROM_TORCH
 from tape.recorder.log import thread
 from tape.recorder.replay import Replay
 from tape.recorder.tensor import Tensor, from_numpy

@@ -1,4 +1,4 @@
-"""The op that calls a function of another library, which brings its own kernels and derivatives."""
+"""The ops that call a function of another library, which brings its own kernels and derivatives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -22,9 +22,13 @@ class Foreign(Protocol):
     def batch(self, inputs: Sequence[Tensor], flags: Sequence[bool]) -> Sequence[Tensor]: ...
 
 
-FROM_JAX = Schema(
-    "FromJax",
-    lambda *inputs, function: function.outputs,
-    batch=lambda inputs, flags, *, function: function.batch(inputs, flags),
-    listed=False,  # it stands for many functions, none of which a file can hold
-)
+def _calling(name: str) -> Schema:
+    return Schema(
+        name,
+        lambda *inputs, function: function.outputs,
+        batch=lambda inputs, flags, *, function: function.batch(inputs, flags),
+        listed=False,  # it stands for many functions, none of which a file can hold
+    )
+
+
+FROM_JAX, FROM_TORCH = _calling("FromJax"), _calling("FromTorch")
