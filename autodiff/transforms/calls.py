@@ -55,7 +55,10 @@ class FlatCall:
         self.aux: Any = None
         for x in self.leaves:
             if not (isinstance(x, Tensor) and x._value.type.inexact and x._value.type.ndim):
-                self._sort_leaves()
+                if all([type(x) is Tensor and x._value.type.inexact for x in self.leaves]):  # noqa: C419
+                    self.special = {i: x for i, x in enumerate(self.leaves) if x._storage and not x._value.type.ndim}
+                else:
+                    self._sort_leaves()
                 break
 
     def _sort_leaves(self) -> None:
@@ -86,7 +89,7 @@ class FlatCall:
             args, others = list(self.args), [*self.args, *self.kwargs.values()]
             for position, argument in zip(self.positions, [given] if self.single else given):  # noqa: B905
                 args[position], others[position % len(args)] = argument, None
-            result = call_unchanged(self.f, args, self.kwargs, others)
+            result = call_unchanged(self.f, args, self.kwargs, [x for x in others if x is not None])
         if self.has_aux:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(f"with has_aux=True the function must return a pair, not a {type(result).__name__}")

@@ -4,7 +4,10 @@ It shares out a product of as little as ten microseconds, and then spins until i
 nothing, and if another process has one of the cores, each such product waits for milliseconds.
 """
 
+import itertools
 import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,16 @@ from tape.ir.types import Type
 # In multiplications: from about where OpenBLAS starts to use threads, to where they begin to pay.
 MATRIX_WORK, VECTOR_WORK = range(1 << 18, 1 << 23), range(1 << 13, 1 << 21)
 
-_libraries = ThreadpoolController().select(internal_api="openblas").lib_controllers
+
+def _controls() -> Iterator[tuple[Callable[[], int], Callable[[int], None]]]:
+    """The C functions that get and set each loaded OpenBLAS's threads. threadpoolctl's wrappers take 6 microseconds."""
+    for library in ThreadpoolController().select(internal_api="openblas").lib_controllers:
+        for prefix, suffix in itertools.product(("", "scipy_"), ("", "64_", "_64")):
+            with suppress(AttributeError):  # builds differ in how they name their symbols
+                yield tuple(library.dynlib[f"{prefix}openblas_{verb}_num_threads{suffix}"] for verb in ("get", "set"))
+
+
+_CONTROLS = list(_controls())
 
 
 def suits_one_thread(a: Type | np.ndarray, b: Type | np.ndarray) -> bool:
@@ -30,11 +42,11 @@ def suits_one_thread(a: Type | np.ndarray, b: Type | np.ndarray) -> bool:
 
 def on_one_thread(product: Bound, x: Any, y: Any) -> Any:
     """The setting is the process's. Calls that overlap leave it as it was, since one that finds 1 changes nothing."""
-    changed = [(library, count) for library in _libraries if (count := library.get_num_threads()) > 1]
+    changed = [(set_count, count) for get_count, set_count in _CONTROLS if (count := get_count()) > 1]
     try:
-        for library, _ in changed:
-            library.set_num_threads(1)
+        for set_count, _ in changed:
+            set_count(1)
         return product(x, y)
     finally:
-        for library, count in changed:
-            library.set_num_threads(count)
+        for set_count, count in changed:
+            set_count(count)

@@ -9,7 +9,7 @@ from backends.numpy import blas_threads
 
 
 def counts():
-    return {library.get_num_threads() for library in blas_threads._libraries}
+    return {library["num_threads"] for library in ThreadpoolController().select(internal_api="openblas").info()}
 
 
 @pytest.mark.skipif(not counts(), reason="NumPy uses another BLAS")
