@@ -10,6 +10,7 @@ from tape.ir.schema import TO_DEVICE, Schema, signature
 from tape.ir.types import HALVES, type_of
 from tape.ops.arithmetic import ADD, CONJ, MUL, NEG, SUB
 from tape.ops.linalg import FACTORED_SLOGDET, LU, SLOGDET
+from tape.ops.products import MATMUL
 from tape.ops.reductions import SUM, count
 from tape.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
 from tape.recorder.tracing import CONSTANT, constant_attrs
@@ -99,7 +100,37 @@ def _transpose(graph: Rewriter, node: Node) -> int | None:
     axes = node[0].attrs["axes"]
     if (inner := graph.operand_of(TRANSPOSE, node[1])) is not None:
         return graph.op(TRANSPOSE, inner, axes=tuple(graph.nodes[node[1]][0].attrs["axes"][axis] for axis in axes))
+    if axes[-2:] == (len(axes) - 1, len(axes) - 2) and (matrix := _repeated_matrix(graph, node[1])) is not None:
+        return graph.shaped(BROADCAST, _swapped(graph, matrix), node[0].type.shape)
     return node[1] if axes == tuple(sorted(axes)) else None
+
+
+def _repeated_matrix(graph: Rewriter, position: int) -> int | None:
+    """The one matrix of which a stack is made, if it is a broadcast."""
+    inner, shape = graph.operand_of(BROADCAST, position), graph.type(position).shape
+    if inner is None or len(shape) < 3 or graph.type(inner).shape[-2:] != shape[-2:]:
+        return None
+    is_one = all(size == 1 for size in graph.type(inner).shape[:-2])
+    return graph.shaped(RESHAPE, inner, shape[-2:]) if is_one else None
+
+
+def _matmul(graph: Rewriter, node: Node) -> int | None:
+    """A weight that is repeated for each example, as when its masks have been left out, takes part in one product."""
+    op, a, b = node
+    if (matrix := _repeated_matrix(graph, b)) is not None and graph.type(a).ndim > 1:
+        return graph.shaped(BROADCAST, graph.op(MATMUL, a, matrix), op.type.shape)
+    if (matrix := _repeated_matrix(graph, a)) is None or graph.type(b).ndim < 2:
+        return None
+    transposed = graph.op(MATMUL, _swapped(graph, b), _swapped(graph, matrix))
+    return graph.shaped(BROADCAST, _swapped(graph, transposed), op.type.shape)
+
+
+def _swapped(graph: Rewriter, position: int) -> int:
+    """The transpose of each matrix."""
+    *stack, rows, columns = graph.type(position).shape
+    if 1 in (rows, columns):
+        return graph.shaped(RESHAPE, position, (*stack, columns, rows))
+    return graph.op(TRANSPOSE, position, axes=(*range(len(stack)), len(stack) + 1, len(stack)))
 
 
 def _slogdet(graph: Rewriter, node: Node) -> int | None:
@@ -111,6 +142,7 @@ def _slogdet(graph: Rewriter, node: Node) -> int | None:
 # A rule proposes a replacement, which is taken only if it has the node's own type.
 _RULES: dict[Schema, Callable[[Rewriter, Node], int | None]] = {
     MUL: _multiply,
+    MATMUL: _matmul,
     ADD: _add,
     CONJ: lambda graph, node: None if node[0].type.kind == "c" else node[1],
     SLOGDET: _slogdet,

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autodiff as ad
+from backends import planner
 from backends import program as planning
 from backends.numpy.plan import QUIET, Plan
 from backends.passes import merge_axes, stencils
@@ -69,3 +70,25 @@ def test_the_gradient_of_a_large_stencil_on_xla(shape):
     with ad.execution("xla"):
         gradient = ad.grad(lambda u: energy(ad, u))(u)
     np.testing.assert_allclose(np.vdot(gradient.numpy(), direction), energy(np, u + 1e-20j * direction).imag * 1e20)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_traced_jacobian_does_not_repeat_a_weight_for_each_row(mode):
+    rng = np.random.default_rng(0)
+    x, w, v = rng.normal(size=6), rng.normal(size=(6, 7)), rng.normal(size=(5, 7))
+    found = ad.jit(ad.jacobian(lambda x, w, v: v @ ad.tanh(x @ w), mode=mode))(x, w, v)
+    np.testing.assert_allclose(found, v @ (w / np.cosh(x @ w) ** 2).T)
+    products = [op for op in planner.programs.contents()[-1].graph.signatures() if op.schema.name == "MatMul"]
+    assert products and all(x.size <= 42 for op in products for x in op.inputs)
+
+
+@pytest.mark.parametrize("shapes", [((3, 4), (5, 4, 2)), ((3, 4), (4, 1)), ((1, 3, 4), (2, 1, 4, 1))])
+def test_products_with_a_broadcast_matrix(shapes):
+    def products(xp, a, b):
+        stack = xp.broadcast_to(a, (5, 3, 4))
+        return stack @ b, xp.swapaxes(b, -1, -2) @ xp.swapaxes(stack, -1, -2)
+
+    a, b = (np.random.default_rng(0).normal(size=shape) for shape in shapes)
+    with ad.execution("xla"):
+        for found, expected in zip(ad.jit(lambda a, b: products(ad, a, b))(a, b), products(np, a, b)):
+            np.testing.assert_allclose(found, expected, strict=True)
