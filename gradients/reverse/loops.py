@@ -15,7 +15,7 @@ from tape.ir.types import HALVES, HOST, float32, type_of
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import replay
 
-FEW_STEPS = 4096
+FEW_STEPS = 1 << 14  # float32 adds this many terms to about four digits at worst, and float64 makes a step far slower
 
 
 def cotangents_of(op: Op, grads: Sequence[Tensor]) -> list[Masked | None]:
