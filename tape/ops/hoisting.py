@@ -13,7 +13,7 @@ def hoisted(graph: Graph, changing: int) -> tuple[Graph, Graph]:
             inside.add(position)
         elif operands and signature.items is None and signature.schema is not BROADCAST:  # those cost nothing inside
             outside.add(position)
-    flush = [input_node(node[0].type) if position in outside else node for position, node in enumerate(nodes)]
-    border = sorted(needed(flush, graph.outputs) & outside)
+    severed = [input_node(node[0].type) if position in outside else node for position, node in enumerate(nodes)]
+    border = sorted(needed(severed, graph.outputs) & outside)
     before = extract(nodes, range(changing, graph.arity), border)
-    return before, extract(flush, [*range(changing), *border], graph.outputs)
+    return before, extract(severed, [*range(changing), *border], graph.outputs)
