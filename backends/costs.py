@@ -8,6 +8,8 @@ from tape.ir.schema import INPUT, ITEM, Signature
 from tape.ir.types import HOST
 from tape.ops.control import WHILE
 from tape.ops.indexing import SLICE_UPDATE
+from tape.ops.linalg import CHOLESKY, COFACTORS, DET, EXPM, INV, LOGM, LU, SLOGDET, SOLVE, SQRTM, TRIANGULAR_SOLVE
+from tape.ops.linalg_factors import EIG, EIGH, LYAPUNOV, PINV, POLAR, QR, SVD
 from tape.ops.products import MATMUL
 from tape.recorder.tracing import CONSTANT
 
@@ -34,6 +36,10 @@ TRAFFIC_MARGIN = 2  # XLA's count of bytes is rough, and much of what it counts 
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
 OPTIMISE_NODE, OPTIMISE_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
 CODEGEN_RUNS = 128
+# The ops that call LAPACK, and the multiplications for each matrix at which it uses threads that do not pay.
+LAPACK = {CHOLESKY, COFACTORS, DET, EXPM, INV, LOGM, LU, SLOGDET, SOLVE, SQRTM, TRIANGULAR_SOLVE}
+LAPACK |= {EIG, EIGH, LYAPUNOV, PINV, POLAR, QR, SVD}
+FUTILE_THREADS = range(1 << 10, 1 << 28)
 WHILE_STEPS = 20  # a guess, since only the values know
 
 
@@ -67,6 +73,17 @@ def _op_saving(signature: Signature) -> float:
     traffic = 0 if kernel.library else min(kernel.passes, MAX_PASSES) * max(sum(sizes) - CACHED_BYTES, 0)
     traffic += kernel.scratch(signature) if kernel.scratch else 0
     return kernel.passes * NUMPY_CALL + NUMPY_BYTE * traffic - hand_off
+
+
+def lapack_work(op: Signature) -> int:
+    """About how many multiplications LAPACK does for each of an op's matrices."""
+    if op.schema not in LAPACK:
+        return 0
+    rows, columns = op.inputs[0].shape[-2:]
+    if op.schema not in (SOLVE, TRIANGULAR_SOLVE):
+        return rows * columns * min(rows, columns)
+    right = op.inputs[1].shape[-1] if op.inputs[1].ndim > 1 else 1
+    return rows * columns * max(right, rows if op.schema is SOLVE and len(op.inputs) == 2 else 1)
 
 
 def saving(graph: Graph) -> float:

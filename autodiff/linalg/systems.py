@@ -5,7 +5,19 @@ from typing import Any, NamedTuple
 
 from tape import ops
 from tape.errors import user_line
-from tape.ops.linalg import CHOLESKY, DET, INV, LU, SLOGDET, SOLVE, TRIANGULAR_SOLVE, adjoint, matrices, working_dtype
+from tape.ops.linalg import (
+    CHOLESKY,
+    DET,
+    INV,
+    LU,
+    SHARED_ORDER,
+    SLOGDET,
+    SOLVE,
+    TRIANGULAR_SOLVE,
+    adjoint,
+    matrices,
+    working_dtype,
+)
 from tape.recorder.log import thread
 from tape.recorder.record import apply, as_tensor
 from tape.recorder.tensor import Tensor
@@ -14,10 +26,6 @@ __all__ = [
     "SlogdetResult", "cho_solve", "cholesky", "det", "inv", "slogdet", "solve", "solve_triangular",
     "tensorinv", "tensorsolve",
 ]  # fmt: skip
-
-# At these sizes the gradient uses the same factors. Below them that saves less than recording the factors costs. In
-# the gap, SciPy's threads would wait for NumPy's to stop spinning, which takes ten times as long as factoring.
-SMALL, LARGE = range(48, 141), 708
 
 
 class SlogdetResult(NamedTuple):
@@ -29,7 +37,7 @@ def solve(a: Any, b: Any) -> Tensor:
     """The `x` for which `a @ x == b`. `b` is one vector, or else matrices. A singular `a` fails at the read."""
     a, b = as_tensor(a), as_tensor(b)
     shape, factors = a.shape, ()
-    if len(shape) == 2 and type(n := shape[0]) is int and n == shape[1] and (n in SMALL or n >= LARGE):
+    if len(shape) == 2 and type(n := shape[0]) is int and n == shape[1] and n >= SHARED_ORDER:  # for the gradient
         if (dtype := working_dtype(a.type, b.type)).itemsize > 2:
             factors = apply(LU, ops.cast(a, dtype))
     return apply(SOLVE, a, b, *factors, adjoint=False, line=user_line())

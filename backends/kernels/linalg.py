@@ -12,11 +12,15 @@ from jax import lax
 from numpy.linalg import LinAlgError
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, require
+from backends.costs import FUTILE_THREADS, lapack_work
+from backends.numpy.blas_threads import on_one_thread
+from backends.registry import NUMPY, XLA, Array, Binder, Bound, barrier, binder, by_platform, require
 from backends.xla.routines import as_routine
-from tape.ir.schema import Signature
+from tape.ir.schema import Schema, Signature
 from tape.ir.types import HALVES, float32
 from tape.ops.linalg import CHOLESKY, INV, LU, SOLVE, TRIANGULAR_SOLVE
+
+LOOPED_ORDER = 24  # from here on, a matrix takes longer than a call from Python
 
 
 def diagonal(xp: Any, a: Array) -> Array:
@@ -31,14 +35,30 @@ def adjoint(a: Array) -> Array:
     return a.mT.conj() if a.dtype.kind == "c" else a.mT
 
 
-def suits_scipy(signature: Signature, tiny: int = 400) -> bool:
-    """Whether to give SciPy the op's one matrix. It costs a third of `numpy.linalg` per call, and keeps float32.
+def lapack_binder(*schemas: Schema, **traits: Any) -> Callable[[Binder], Binder]:
+    """`binder`, for a kernel that calls LAPACK. On NumPy that gets one thread, unless the matrices are large.
 
-    But it has BLAS threads of its own, which compete with NumPy's: between products, a call that uses them stalls
-    for 8 ms. So it gets what is too small for threads, and what is large enough to dwarf the stall.
+    NumPy and SciPy each have a pool of BLAS threads, which spin for a long while after their work. A call that
+    uses one pool while the other spins stalls for 8 ms.
     """
+
+    def register(function: Binder) -> Binder:
+        def limited(xp: Any, signature: Signature) -> Bound:
+            bound = function(xp, signature)
+            if xp is not np or lapack_work(signature) not in FUTILE_THREADS:
+                return bound
+            return lambda *operands: on_one_thread(lambda run, arrays: run(*arrays), bound, operands)
+
+        binder(*schemas, **traits)(limited)
+        return function
+
+    return register
+
+
+def _suits_scipy(signature: Signature) -> bool:
+    """Whether to give SciPy the matrices one by one. A call costs a third of NumPy's, and keeps float32."""
     a = signature.inputs[0]
-    return math.prod(a.shape[:-2]) == 1 and (max(a.size, signature.outputs[0].size) <= tiny or a.size > 500_000)
+    return math.prod(a.shape[:-2]) == 1 or a.shape[-1] >= LOOPED_ORDER
 
 
 def lapack(name: str, signature: Signature, find: Callable[..., Any] = get_lapack_funcs) -> Any:
@@ -87,6 +107,18 @@ def _failed(signature: Signature, result: np.ndarray, error: Callable[[], LinAlg
     return np.full_like(result, np.nan)
 
 
+def one_by_one(single: Bound) -> Bound:
+    """A function of matrices, for stacks of one shape too. Its result is shaped like its last argument."""
+
+    def function(*stacks: np.ndarray) -> np.ndarray:
+        if stacks[0].ndim == 2:
+            return single(*stacks)
+        results = [single(*[x[index] for x in stacks]) for index in np.ndindex(stacks[0].shape[:-2])]
+        return np.stack(results).reshape(stacks[-1].shape)
+
+    return function
+
+
 def each_matrix(whole: Bound, single: Bound) -> Bound:
     """`numpy.linalg` fails for a whole stack at once. `single` then gives each matrix its own outcome."""
 
@@ -94,10 +126,16 @@ def each_matrix(whole: Bound, single: Bound) -> Bound:
         try:
             return whole(*stacks)
         except LinAlgError:
-            results = [single(*[x[index] for x in stacks]) for index in np.ndindex(stacks[0].shape[:-2])]
-            return np.stack(results).reshape(stacks[-1].shape)
+            return one_by_one(single)(*stacks)
 
     return function
+
+
+def _by_library(signature: Signature, whole: Bound, single: Bound) -> Bound:
+    """NumPy's function for a stack of small matrices, or else SciPy's for each."""
+    if signature.inputs[0].ndim == 2:
+        return single
+    return one_by_one(single) if _suits_scipy(signature) else each_matrix(whole, single)
 
 
 def _system(xp: Any, signature: Signature, solver: Bound) -> Bound:
@@ -121,7 +159,7 @@ def _system(xp: Any, signature: Signature, solver: Bound) -> Bound:
     return broadcasting
 
 
-@binder(LU, backend=NUMPY, passes=4, library=True)
+@lapack_binder(LU, backend=NUMPY, passes=4, library=True)
 def lu_on_numpy(xp: Any, signature: Signature) -> Bound:
     # The transpose is what LAPACK's column order makes of a matrix, so factoring that saves a slow copy.
     getrf = lapack("getrf", signature)
@@ -133,7 +171,7 @@ def lu_on_xla(xp: Any, signature: Signature) -> Bound:
     return lambda a: lax.linalg.lu(a.mT)[:2]
 
 
-@binder(SOLVE, backend=NUMPY, passes=5, library=True)
+@lapack_binder(SOLVE, backend=NUMPY, passes=5, library=True)
 def solve_on_numpy(xp: Any, signature: Signature) -> Bound:
     gesv, getrs, flipped = lapack("gesv", signature), lapack("getrs", signature), signature.attrs["adjoint"]
 
@@ -149,7 +187,7 @@ def solve_on_numpy(xp: Any, signature: Signature) -> Bound:
 
     if len(signature.inputs) > 2:
         return _system(xp, signature, factored)
-    solver = single if suits_scipy(signature) else each_matrix(np.linalg.solve, single)
+    solver = _by_library(signature, np.linalg.solve, single)
     return _system(xp, signature, (lambda a, b: solver(adjoint(a), b)) if flipped else solver)
 
 
@@ -185,7 +223,7 @@ def _checked(signature: Signature, x: Array, pivots: Array) -> Array:
 def _order(pivots: Array) -> Array:
     """The order in which the swaps leave the rows. On a CPU that is a loop of tiny steps, so it is one routine."""
     usual = partial(lax.linalg.lu_pivots_to_permutation, permutation_size=pivots.shape[0])
-    return by_platform(usual, cpu=lambda pivots: as_routine(_swapped, pivots)[-1])(pivots)
+    return by_platform(usual, cpu=lambda pivots: barrier(as_routine(_swapped, pivots))[-1])(pivots)
 
 
 def _swapped(pivots: Array) -> list[Array]:
@@ -210,13 +248,13 @@ def solve_on_xla(xp: Any, signature: Signature) -> Bound:
             x = solve(solve(b.conj()[order], lower=True, unit_diagonal=True)).conj()
         else:
             x = solve(solve(b, transpose_a=True), lower=True, unit_diagonal=True, transpose_a=True)
-            x = xp.zeros_like(x).at[order].set(x, unique_indices=True, mode="promise_in_bounds")
+            x = x[xp.zeros_like(order).at[order].set(xp.arange(len(order), dtype=order.dtype))]
         return _checked(signature, x, diagonal(xp, lu))
 
     return _system(xp, signature, factored if len(signature.inputs) > 2 else direct)
 
 
-@binder(INV, backend=NUMPY, passes=6, library=True)
+@lapack_binder(INV, backend=NUMPY, passes=6, library=True)
 def inv_on_numpy(xp: Any, signature: Signature) -> Bound:
     if signature.type.size == 0:
         return empty(xp, signature)
@@ -226,7 +264,7 @@ def inv_on_numpy(xp: Any, signature: Signature) -> Bound:
         lu, pivots, info = getrf(a)
         return _failed(signature, a, _singular) if info else getri(lu, pivots, 64 * len(a), True)[0]
 
-    return single if signature.type.ndim == 2 and suits_scipy(signature) else each_matrix(np.linalg.inv, single)
+    return _by_library(signature, np.linalg.inv, single)
 
 
 def identities(a: Array) -> Array:
@@ -240,14 +278,13 @@ def inv_on_xla(xp: Any, signature: Signature) -> Bound:
     return lambda a: _checked(signature, *eliminate(a, identities(a))[:2])
 
 
-@binder(TRIANGULAR_SOLVE, passes=10)
+@lapack_binder(TRIANGULAR_SOLVE, passes=10, library=True)
 def triangular_solve(xp: Any, signature: Signature) -> Bound:
     lower, unit = signature.attrs["lower"], signature.attrs["unit_diagonal"]
     solver: Bound = partial(lax.linalg.triangular_solve, left_side=True, lower=lower, unit_diagonal=unit)
     if xp is np:
         trsm = partial(_trsm, lapack("trsm", signature, get_blas_funcs), lower, unit)
-        vector = signature.inputs[0].ndim == 2 and signature.type.size == signature.inputs[0].shape[-1]
-        solver = trsm if vector or suits_scipy(signature) else partial(_by_halves, lower, unit)
+        solver = _by_library(signature, partial(_by_halves, lower, unit), trsm)
 
     def checked(a: Array, b: Array) -> Array:
         require(xp, diagonal(xp, a) != 0, _singular)
@@ -285,7 +322,7 @@ def _by_halves(lower: bool, unit: bool, a: np.ndarray, b: np.ndarray) -> np.ndar
     return np.concatenate([x, y][::step], -2)
 
 
-@binder(CHOLESKY, backend=NUMPY, passes=4, library=True)
+@lapack_binder(CHOLESKY, backend=NUMPY, passes=4, library=True)
 def cholesky_on_numpy(xp: Any, signature: Signature) -> Bound:
     if signature.type.size == 0:
         return empty(xp, signature)
@@ -295,7 +332,7 @@ def cholesky_on_numpy(xp: Any, signature: Signature) -> Bound:
         factor, info = potrf(a, True)
         return np.tril(_failed(signature, a, _indefinite)) if info else factor
 
-    stack = single if signature.type.ndim == 2 and suits_scipy(signature) else each_matrix(np.linalg.cholesky, single)
+    stack = _by_library(signature, np.linalg.cholesky, single)
     return stack if signature.can_fail else lambda a: _all_or_nothing(xp, stack(a))
 
 

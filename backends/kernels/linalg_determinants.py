@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from backends.kernels.linalg import adjoint, diagonal, each_matrix, eliminate, empty, identities
-from backends.registry import NUMPY, XLA, Array, Bound, binder, kernel
+from backends.kernels.linalg import adjoint, diagonal, each_matrix, eliminate, empty, identities, lapack_binder
+from backends.registry import NUMPY, XLA, Array, Bound, kernel
 from tape.ir.schema import Signature
 from tape.ops.linalg import COFACTORS, DET, FACTORED_SLOGDET, SLOGDET
 
 
-@binder(SLOGDET, DET, backend=NUMPY, passes=8, library=True)
+@lapack_binder(SLOGDET, DET, backend=NUMPY, passes=8, library=True)
 def determinant_on_numpy(xp: Any, signature: Signature) -> Bound:
     return np.linalg.det if signature.schema is DET else np.linalg.slogdet
 
@@ -51,7 +51,7 @@ def det(xp: Any, a: Array) -> Array:
     return sign * xp.exp(log)
 
 
-@binder(COFACTORS, passes=20)
+@lapack_binder(COFACTORS, passes=20)
 def cofactors(xp: Any, signature: Signature) -> Bound:
     if signature.type.size == 0 or len(signature.inputs) > signature.type.shape[-1]:
         return empty(xp, signature)

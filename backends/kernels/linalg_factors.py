@@ -7,21 +7,23 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
-from backends.kernels.linalg import adjoint, empty, screened, suits_scipy
+from backends.kernels.linalg import adjoint, empty, lapack_binder, screened
 from backends.kernels.reductions import summing
 from backends.registry import Array, Bound, binder
 from tape.ir.schema import Signature
 from tape.ir.types import complex64, complex_dtype, float32
 from tape.ops.linalg_factors import EIG, EIGH, LYAPUNOV, NORM, PINV, POLAR, QR, SVD
 
+SINGLE_PRECISION_SIZE = 1 << 11  # a smaller matrix takes less time than SciPy's checks of its arguments
+
 
 def _suits_scipy(xp: Any, signature: Signature) -> bool:
     """`numpy.linalg` works in double precision, at twice the time."""
     a = signature.inputs[0]
-    return xp is np and a.dtype in (float32, complex64) and a.ndim == 2 and suits_scipy(signature, tiny=0)
+    return xp is np and a.dtype in (float32, complex64) and a.ndim == 2 and a.size >= SINGLE_PRECISION_SIZE
 
 
-@binder(EIGH, passes=30, library=True)
+@lapack_binder(EIGH, passes=30, library=True)
 def eigh(xp: Any, signature: Signature) -> Bound:
     lower, vectors = signature.attrs["lower"], signature.attrs["vectors"]
     if signature.inputs[0].size == 0:
@@ -39,7 +41,7 @@ def eigh(xp: Any, signature: Signature) -> Bound:
     return screened(xp, results, xp.tril if lower else xp.triu)
 
 
-@binder(EIG, passes=30, library=True)
+@lapack_binder(EIG, passes=30, library=True)
 def eig(xp: Any, signature: Signature) -> Bound:
     if signature.inputs[0].size == 0:
         return empty(xp, signature)
@@ -57,7 +59,7 @@ def _svd(xp: Any, signature: Signature) -> Bound:
     return partial(library, full_matrices=False)
 
 
-@binder(SVD, passes=30, library=True)
+@lapack_binder(SVD, passes=30, library=True)
 def svd(xp: Any, signature: Signature) -> Bound:
     if signature.inputs[0].size == 0:
         return empty(xp, signature)
@@ -72,7 +74,7 @@ def svd(xp: Any, signature: Signature) -> Bound:
     return screened(xp, results)
 
 
-@binder(POLAR, passes=35, library=True)
+@lapack_binder(POLAR, passes=35, library=True)
 def polar(xp: Any, signature: Signature) -> Bound:
     if signature.type.size == 0:
         return empty(xp, signature)
@@ -81,7 +83,7 @@ def polar(xp: Any, signature: Signature) -> Bound:
     return lambda a: results(a)[0]
 
 
-@binder(LYAPUNOV, passes=40, library=True)
+@lapack_binder(LYAPUNOV, passes=40, library=True)
 def lyapunov(xp: Any, signature: Signature) -> Bound:
     if signature.type.size == 0:
         return empty(xp, signature)
@@ -97,7 +99,7 @@ def lyapunov(xp: Any, signature: Signature) -> Bound:
     return solve
 
 
-@binder(PINV, passes=40, library=True)
+@lapack_binder(PINV, passes=40, library=True)
 def pinv(xp: Any, signature: Signature) -> Bound:
     if signature.inputs[0].size == 0:
         return empty(xp, signature)
@@ -111,7 +113,7 @@ def pinv(xp: Any, signature: Signature) -> Bound:
     return screened(xp, results)
 
 
-@binder(QR, passes=40, library=True)
+@lapack_binder(QR, passes=40, library=True)
 def qr(xp: Any, signature: Signature) -> Bound:
     complete, (q, r) = signature.attrs["complete"], signature.type
     if signature.inputs[0].size == 0:

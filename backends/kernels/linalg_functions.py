@@ -10,8 +10,8 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
-from backends.kernels.linalg import eliminate, empty, identities, screened
-from backends.registry import Array, Bound, binder
+from backends.kernels.linalg import eliminate, empty, identities, lapack_binder, screened
+from backends.registry import Array, Bound
 from tape.ir.schema import Signature
 from tape.ops.linalg import EXPM, LOGM, SQRTM
 
@@ -46,7 +46,7 @@ def _scale_and_square(a: Array) -> Array:
     return lax.fori_loop(0, squarings.max(), lambda step, x: jnp.where(step < squarings, x @ x, x), start)
 
 
-@binder(EXPM, passes=30)
+@lapack_binder(EXPM, passes=30)
 def expm(xp: Any, signature: Signature) -> Bound:
     return _with_derivatives(xp, signature, scipy.linalg.expm if xp is np else _scale_and_square)
 
@@ -83,7 +83,7 @@ def _in_own_dtype(function: Bound, a: np.ndarray) -> np.ndarray:
     return x.astype(a.dtype)
 
 
-@binder(SQRTM, LOGM, passes=100, host=True)
+@lapack_binder(SQRTM, LOGM, passes=100, host=True)
 def on_host(xp: Any, signature: Signature) -> Bound:
     function = _root if signature.schema is SQRTM else _logarithm
     kernel = _with_derivatives(np, signature, partial(_in_own_dtype, function), relative=True)

@@ -6,10 +6,9 @@ from typing import Any
 from backends.passes.rewriter import Rewriter
 from backends.passes.simplify import Simplifier
 from tape.ir.graph import Graph, Node
-from tape.ir.schema import TO_DEVICE, Schema, signature
+from tape.ir.schema import TO_DEVICE, Schema
 from tape.ir.types import HALVES, type_of
 from tape.ops.arithmetic import ADD, CONJ, MUL, NEG, SUB
-from tape.ops.linalg import FACTORED_SLOGDET, LU, SLOGDET
 from tape.ops.products import MATMUL
 from tape.ops.reductions import SUM, count
 from tape.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
@@ -133,19 +132,12 @@ def _swapped(graph: Rewriter, position: int) -> int:
     return graph.op(TRANSPOSE, position, axes=(*range(len(stack)), len(stack) + 1, len(stack)))
 
 
-def _slogdet(graph: Rewriter, node: Node) -> int | None:
-    (a,) = node[0].inputs
-    factors = graph.known.get((signature(LU, (a,)), node[1])) if a.ndim == 2 and a.inexact else None
-    return None if factors is None else graph.op(FACTORED_SLOGDET, *graph.items(factors))
-
-
 # A rule proposes a replacement, which is taken only if it has the node's own type.
 _RULES: dict[Schema, Callable[[Rewriter, Node], int | None]] = {
     MUL: _multiply,
     MATMUL: _matmul,
     ADD: _add,
     CONJ: lambda graph, node: None if node[0].type.kind == "c" else node[1],
-    SLOGDET: _slogdet,
     SUM: _sum,
     RESHAPE: _reshape,
     BROADCAST: _broadcast,

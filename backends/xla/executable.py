@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from backends import costs
 from backends.devices import jax_device, put, sharding_of
+from backends.numpy.blas_threads import on_one_thread
 from backends.registry import Array, lowering, lowering_for
 from backends.xla.lowering import lower, pinned_settings, with_flag
 from backends.xla.options import compile_with, compiler_options
@@ -67,7 +69,12 @@ class Executable:
             jitted = jax.jit(function, out_shardings=sharding if layouts is None else None, donate_argnums=donors)
             lowered = jitted.lower(*specs)
         self.barrier_bytes = lowering.barrier_bytes
-        self.compiled = compile_with(lowered, compiler_options(target.platform, graph))
+        self.compiled = self.call = compile_with(lowered, compiler_options(target.platform, graph))
+        if (
+            target.platform == "cpu"
+            and max(map(costs.lapack_work, graph.signatures()), default=0) in costs.FUTILE_THREADS
+        ):
+            self.call = partial(_with_one_lapack_thread, self.compiled)
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
         arguments = list(self.pick(inputs))
@@ -83,13 +90,13 @@ class Executable:
         try:
             if self.wide:
                 with jax.enable_x64(True):
-                    results = self.compiled(*arguments)
+                    results = self.call(*arguments)
             else:
-                results = self.compiled(*arguments)
+                results = self.call(*arguments)
         except Exception:
             # The user's own JAX settings may forbid the call. Pinning them all costs too much to do first.
             with pinned_settings():
-                results = self.compiled(*arguments)
+                results = self.call(*arguments)
         if self.is_routine:
             del results[0]  # see `as_routine`
         if self.checked and not np.asarray(results.pop()):
@@ -111,6 +118,11 @@ class Executable:
             for key in lasting
         }
         self.device_copies, self.sampled = device_copies, small
+
+
+def _with_one_lapack_thread(compiled: Any, *arguments: Array) -> list[Array]:
+    """XLA calls SciPy's LAPACK, whose setting has to last until the program ends."""
+    return on_one_thread(lambda run, arrays: jax.block_until_ready(run(*arrays)), compiled, arguments)
 
 
 def cacheable_inputs(graph: Graph) -> list[int]:

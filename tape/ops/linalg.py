@@ -27,6 +27,7 @@ __all__: list[str] = []
 Sample = tuple[list[Any], dict[str, Any]]
 
 int32 = np.dtype(np.int32)
+SHARED_ORDER = 48  # below this, factoring a matrix again takes less time than passing its factors on
 
 
 def working_dtype(*types: Type) -> np.dtype:
@@ -188,7 +189,7 @@ CHOLESKY = _on_regular(
     "Cholesky", lambda a, **attrs: matrices(a, "cholesky", square=True), can_fail=True, attrs={"check": TRUE}
 )
 SLOGDET = _on_regular("LogMatrixDeterminant", _slogdet_types)
-# The same from the results of `Lu`. The optimiser puts it in where a program has those anyway.
+# The same from the results of `Lu`. The optimiser puts it in where a program needs those anyway.
 FACTORED_SLOGDET = Schema("FactoredSlogdet", lambda lu, pivots: _slogdet_types(lu), listed=False)
 DET = _on_regular("MatrixDeterminant", _determinant_type)
 

@@ -191,7 +191,7 @@ def test_the_columns_that_complete_an_svd_have_their_own_derivative():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_the_kernels_for_large_single_precision_matrices_factor_them(dtype, monkeypatch):
-    monkeypatch.setattr("backends.kernels.linalg_factors.suits_scipy", lambda *_, **__: True)
+    monkeypatch.setattr("backends.kernels.linalg_factors.SINGLE_PRECISION_SIZE", 0)
     a = draw((41, 41), dtype)
     hermitian = a + a.T.conj()
     (w, v), (u, s, vh), (q, r), (z, e) = ad.linalg.eigh(hermitian), ad.linalg.svd(a), ad.linalg.qr(a), ad.linalg.eig(a)

@@ -31,3 +31,13 @@ def test_the_setting_is_one_during_a_small_product_and_comes_back_even_after_an_
 )  # fmt: skip
 def test_which_products_are_small(a, b, expected):
     assert blas_threads.suits_one_thread(ad.zeros(a).type, ad.zeros(b).type) is expected
+
+
+@pytest.mark.parametrize("backend", ["numpy", "xla"])
+@pytest.mark.parametrize(("size", "limited"), [(4, False), (100, True)])
+def test_lapack_gets_one_thread_for_matrices_of_middling_size(backend, size, limited, monkeypatch):
+    settings = []
+    monkeypatch.setattr(blas_threads, "_CONTROLS", [(lambda: 2, settings.append)])
+    with ad.execution(backend):
+        np.testing.assert_allclose(ad.linalg.inv(2 * np.eye(size)).numpy(), np.eye(size) / 2)
+    assert settings == [1, 2] * limited

@@ -92,3 +92,24 @@ def test_products_with_a_broadcast_matrix(shapes):
     with ad.execution("xla"):
         for found, expected in zip(ad.jit(lambda a, b: products(ad, a, b))(a, b), products(np, a, b)):
             np.testing.assert_allclose(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "xla"])
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_one_factorization_serves_a_matrix_and_its_transpose(backend, dtype):
+    def results(xp, a, b):
+        linalg = xp.linalg
+        return linalg.inv(a), linalg.inv(a.T), linalg.solve(a, b), *linalg.slogdet(a), *linalg.slogdet(a.T)
+
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(50, 100 if dtype is np.complex128 else 50)).view(dtype), rng.normal(size=50).astype(dtype)
+    function = ad.jit(lambda a, b: results(ad, a, b))
+    with ad.execution(backend):
+        for _ in range(20):
+            found = [x.numpy() for x in function(a, b)]
+        names = [op.schema.name for op in planner.programs.contents()[-1].graph.signatures()]
+        with pytest.raises(np.linalg.LinAlgError):
+            function(a * 0, b)[0].numpy()
+    assert names.count("Lu") == (1 if dtype is np.float64 else 2) and "MatrixInverse" not in names
+    for x, expected in zip(found, results(np, a, b), strict=True):
+        np.testing.assert_allclose(x, expected, rtol=1e-9, atol=1e-12)
