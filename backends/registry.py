@@ -45,7 +45,8 @@ class Kernel:
         scratch: `(signature)` to the bytes of its temporaries on NumPy, if those can dwarf its operands.
         in_blocks: if it is elementwise, NumPy may run it on a large array a block at a time.
         lag: the microseconds for each element of its first operand by which it is slower on XLA than on NumPy.
-        any_size: the kernel as `(xp, *operands, **attrs)`, for running it at new sizes without making a signature.
+        any_size: how it runs at new sizes without being bound again. Either the kernel as `(xp, *operands, **attrs)`; or
+            True, if what `binder` gives at one size is right at any other, as it must be for an elementwise op.
         range_check: it fails just when it would on the least or the greatest element of its one operand, on either
             backend. A device can then report the failure later, from those two.
     """
@@ -58,7 +59,7 @@ class Kernel:
     scratch: Callable[[Signature], int] | None = None
     in_blocks: bool = True
     lag: float = 0
-    any_size: Bound | None = None
+    any_size: Bound | bool = False
     range_check: bool = False
 
 

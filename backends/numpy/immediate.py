@@ -119,11 +119,11 @@ def _for_any_size(op: Signature, example: Sizes) -> Bound:
     if op.schema is not ITEM and list(op.operands) == dtypes and not any(t in HALVES for t in dtypes):
         function, attrs = op.schema.kernels[NUMPY].any_size, dict(op.attrs)
         attrs.pop("line", None)
-        if function is not None and holds_unknown(tuple(attrs.values())):
+        if callable(function) and holds_unknown(tuple(attrs.values())):
             return lambda sizes, *operands: function(
                 np, *operands, **{k: specialised(x, sizes) for k, x in attrs.items()}
             )
-        if function is not None:
+        if callable(function):
             return lambda sizes, *operands: function(np, *operands, **attrs)
         if type(ufunc := bind(member(op, example), NUMPY)) is np.ufunc and op.schema.kind == "elementwise":
             return lambda sizes, *operands: ufunc(*operands)
