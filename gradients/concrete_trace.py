@@ -22,7 +22,7 @@ from tape.ops.powers import GraphListener, with_smooth_squares
 from tape.recorder.listeners import Span
 from tape.recorder.listening import Listening
 from tape.recorder.log import thread
-from tape.recorder.replay import call, distinct, fresh, unobserved
+from tape.recorder.replay import call, distinct, fresh, keeps_calls
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of
 from tape.recorder.value import Value
@@ -159,7 +159,7 @@ def staged(
 
     With `two_forms`, the transform takes `careful=False` to leave out masks that a finite result does not need.
     """
-    types, is_lazy = tuple([x._value.type for x in arguments]), two_forms and unobserved()
+    types, is_lazy = tuple([x._value.type for x in arguments]), two_forms and keeps_calls()
     key = (transform, graph, types, options, is_lazy, schema.registry_version)
     found = _staged.get(key)
     if found is None:

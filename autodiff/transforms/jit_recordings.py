@@ -90,7 +90,8 @@ class _Recording:
         self.error: Exception | None = None
         self.written: list[int] = []  # the inputs that it updates in place
         self.arrays: list[int] = []  # the results with no axes that are not scalars
-        traced = trace(lambda *given: self._run(given, *bind(given)), [x.type for x in inputs], "ad.jit")
+        types = [x.type for x in inputs]
+        traced = trace(lambda *given: self._run(given, *bind(given)), types, "ad.jit", keeps_calls=True)
         if self.error is None:
             _refuse_new_variables(traced)
 

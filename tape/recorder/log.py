@@ -42,6 +42,7 @@ class Log(PendingOps):
         "reads", "signatures", "synced_to", "thread", "written",
     )  # fmt: skip
     tracing = False
+    keeps_calls = True
     parent: Any = None  # for a trace, the log in which it began
     first_id: int  # and the id below which Values are from outside it
 

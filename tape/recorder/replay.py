@@ -30,6 +30,8 @@ class Replay:
     def add(self, node: Node) -> Any:
         if node[0].schema is ITEM:
             return node[1][node[0].attrs["index"]]
+        if node[0].schema is CALL:
+            return call(node[0].attrs["callee"], node[1:])
         return record(node[0], node[1:])
 
     def call(self, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -57,10 +59,18 @@ def unobserved() -> bool:
     return not (log.listeners or log.tracing or log.interceptors)
 
 
+def keeps_calls() -> bool:
+    """Whether a callee may stay one node. It may in `jit`'s trace too, since a replay that is observed opens it."""
+    log = thread.log
+    return log.keeps_calls and not (log.listeners or log.interceptors)
+
+
 def call(callee: Callee, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
     """Record a whole graph: as one node, unless something needs to see its ops."""
     if unobserved():
         results = call_as_one(call_signature(callee), [x._value for x in arguments])
+    elif not isinstance(callee, Graph) and keeps_calls():
+        results = record(call_signature(callee), arguments)  # a trace must see which handles are read
     else:
         results = distinct(callee.emit(REPLAY, arguments), arguments)
     if isinstance(callee, Graph) and callee.has_effect():

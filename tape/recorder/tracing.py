@@ -91,6 +91,7 @@ class Trace(Log):
         "captured",
         "first_id",
         "inspected",
+        "keeps_calls",
         "known",
         "name",
         "parent",
@@ -102,9 +103,9 @@ class Trace(Log):
 
     tracing = True
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, keeps_calls: bool = False) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.keeps_calls = name, keeps_calls
         self.parent = thread.log
         self.budget = self.limit = math.inf
         self.first_id = self.epoch
@@ -231,15 +232,20 @@ class Trace(Log):
 
 
 def trace(
-    function: Callable[..., Sequence[Tensor]], types: Sequence[Type], name: str = "a trace", intercepted: bool = False
+    function: Callable[..., Sequence[Tensor]],
+    types: Sequence[Type],
+    name: str = "a trace",
+    intercepted: bool = False,
+    keeps_calls: bool = False,
 ) -> Traced:
     """Run `function` on placeholders. Tensors that it updates in place get their Values back.
 
-    With `intercepted`, the interceptors that are active now see its ops.
+    With `intercepted`, the interceptors that are active now see its ops. With `keeps_calls`, the graph may hold Call
+    ops, so it can be replayed or run but not transformed.
     """
     outer = thread.log
     outer.sync()
-    log = Trace(name)
+    log = Trace(name, keeps_calls)
     if intercepted:
         log.intercept(outer.interceptors)
     try:

@@ -38,3 +38,15 @@ def test_a_second_run_repeats_no_write_and_no_print(capsys):
     assert total[0].tolist() == [2, 2, 2]
     printing = ad.jit(lambda w, x: (ad.debug_print("once"), ad.grad(loss)(w, x))[1])
     assert np.isfinite(printing(W, DIRTY).numpy()).all() and capsys.readouterr().out == "once\n"
+
+
+def test_a_jacobian_under_jit_has_its_masks_for_whatever_differentiates_or_batches_it(backend):
+    scale = ad.Variable(1.0)
+    slopes = ad.jit(ad.jacobian(lambda x: scale * ad.sqrt(x)))
+    for factor in (1.0, 2.0):
+        scale.assign(factor)
+        x = np.array([0.0, 4.0])
+        assert slopes(x + 1)[0].tolist() == [factor / 2, 0]
+        assert slopes(x).tolist() == ad.jit(slopes)(x).tolist() == [[np.inf, 0], [0, factor / 4]]
+        assert ad.vmap(slopes)(x[None]).tolist() == [[[np.inf, 0], [0, factor / 4]]]
+        assert ad.grad(lambda x: slopes(x)[1, 1])(x).tolist() == [0, -factor / 32]
