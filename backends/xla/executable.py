@@ -12,6 +12,7 @@ from backends import costs
 from backends.devices import jax_device, put, sharding_of
 from backends.numpy.blas_threads import on_one_thread
 from backends.registry import Array, lowering, lowering_for
+from backends.xla import heap
 from backends.xla.lowering import lower, pinned_settings, with_flag
 from backends.xla.options import compile_with, compiler_options
 from backends.xla.packed_inputs import PackedInputs
@@ -62,6 +63,8 @@ class Executable:
         shapes += [(type_.shape, type_.dtype, sharding) for type_ in packed.types]
         self.is_routine = target.platform == "cpu" and not layouts and suits_routine(packed.graph)
         function = partial(as_routine, program) if self.is_routine else program
+        self.is_large = device == HOST and heap.may_be_large(packed.graph)
+        function = partial(heap.on_calling_thread, function) if self.is_large else function
         donors = [packed.arrays.index(index) for index in donated if index in packed.arrays]
         lowering.barrier_in_loop, lowering.barrier_bytes = False, 0
         with pinned_settings(), lowering_for(target.platform):
@@ -75,6 +78,8 @@ class Executable:
             and max(map(costs.lapack_work, graph.signatures()), default=0) in costs.FUTILE_THREADS
         ):
             self.call = partial(_with_one_lapack_thread, self.compiled)
+        if self.is_large:
+            heap.reserve(self.compiled)
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
         arguments = list(self.pick(inputs))
@@ -99,6 +104,8 @@ class Executable:
                 results = self.call(*arguments)
         if self.is_routine:
             del results[0]  # see `as_routine`
+        if self.is_large:
+            results.pop()  # see `on_calling_thread`
         if self.checked and not np.asarray(results.pop()):
             return None
         if self.order is not None:
