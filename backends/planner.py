@@ -1,6 +1,7 @@
 """The planner, which the log hands each flush to. It chooses how the work is run.
 
-Small work that is new runs op by op. Anything else becomes a Program, which is cached under the flush.
+Work that is new borrows the program of the same work at other sizes, or if it is small runs op by op. Anything else
+becomes a Program, which is cached under the flush.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from backends.numpy.immediate import run_immediately
 from backends.numpy.plan import QUIET, Undo
 from backends.program import EMPTY, Program, program_for
 from backends.settings import settings, totals
+from backends.shared_programs import run_shared
 from tape.cache import Cache, SeenCounter, graph_weight, shared_cache
 from tape.ir.graph import Node
 from tape.ir.schema import INPUTS, input_node
@@ -37,12 +39,10 @@ def execute(
     program = programs.get(flush)
     if program is None:
         nodes = _nodes_of(flush)
-        results: list[Any] = []
-        runs = _seen.count(flush, len(nodes)) - 1 if _is_light(nodes) else None
-        if runs is not None and runs < costs.OPTIMISE_RUNS and run_unplanned(nodes, data, results):
-            kept = [p for p in compress(range(len(nodes)), flush.held) if nodes[p][0].schema not in INPUTS]
-            return kept, list(map(results.__getitem__, kept))
-        program = program_for(nodes, flush.held, partial(programs.grow, flush), runs or 0)
+        runs = _seen.count(flush, len(nodes)) - 1
+        if runs < costs.OPTIMISE_RUNS and (found := _run_without_program(nodes, flush.held, data, undo)) is not None:
+            return found
+        program = program_for(nodes, flush.held, partial(programs.grow, flush), runs)
         programs.put(flush, program, graph_weight(len(nodes) + len(program.graph.nodes)))
     if program.state is EMPTY:
         return (), ()
@@ -52,6 +52,20 @@ def execute(
         settings.observer(program.nodes, program)
     computed = program.run(data, undo, store)
     return ((), ()) if computed is None else (program.results, computed)
+
+
+def _run_without_program(
+    nodes: tuple[Node, ...], held: bytes, data: list[Any], undo: Undo
+) -> tuple[Sequence[int], Sequence[Any]] | None:
+    if settings.mode == "xla" and runtime.usable:
+        return None
+    if (found := run_shared(nodes, held, data, undo)) is not None:
+        return found
+    results: list[Any] = []
+    if not (_is_light(nodes) and run_unplanned(nodes, data, results)):
+        return None
+    kept = [p for p in compress(range(len(nodes)), held) if nodes[p][0].schema not in INPUTS]
+    return kept, list(map(results.__getitem__, kept))
 
 
 def _nodes_of(flush: Flush) -> tuple[Node, ...]:

@@ -8,8 +8,7 @@ import warnings
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +19,10 @@ from backends.devices import NoHostDevice, customs, fetch, groups, put, runtime
 from backends.devices.unchecked import verified
 from backends.numpy.codegen import generate_function, suits_codegen
 from backends.numpy.plan import QUIET, Plan, Undo
-from backends.passes.optimise import optimised
-from backends.passes.simplify import Simplifier
-from backends.passes.speculation import SpeculatingSimplifier, is_on_host, without_repairs
 from backends.passes.stages import Stage, has_isolated_device, isolated_stages, last_device
 from backends.registry import NUMPY, Bound
 from backends.settings import settings, totals
+from backends.work import Work, optimised_work, speculative_work, work_of
 from backends.xla.compilation import CompileError, DeviceRunner, XlaGraph
 from backends.xla.donation import is_shared
 from backends.xla.lowering import UntraceableKernel
@@ -33,10 +30,9 @@ from backends.xla.pipeline import Pipeline, Runner
 from backends.xla.sharded import split_axis
 from tape import collector
 from tape.errors import Failure
-from tape.ir.graph import Graph, Node, needed
+from tape.ir.graph import Node
 from tape.ir.schema import INPUTS
 from tape.ir.types import HOST
-from tape.ops.indexing import SCATTER, SLICE_UPDATE
 from tape.recorder.listeners import picker
 from tape.recorder.pending import Store
 
@@ -58,40 +54,12 @@ class State(IntEnum):
 RECORDED, OPTIMISED, SCHEDULED, COMPILED, REFUSED, EMPTY = State  # a global is faster to read than a member
 
 
-class Work(NamedTuple):
-    """What a flush has to compute. Positions are those of the log."""
-
-    nodes: tuple[Node, ...]  # as they were recorded
-    graph: Graph
-    sources: list[int]  # the positions of the graph's inputs
-    results: list[int]  # and of its outputs
-    dead: list[int]  # the inputs that nothing holds any more
-    jitted: bool  # it calls a function under `jit`, whose user wants no wait before compiling
-
-
-def _work(nodes: tuple[Node, ...], held: bytes, kind: type[Simplifier] = Simplifier) -> Work:
-    sources = [position for position, node in enumerate(nodes) if len(node) == 1 and node[0].schema in INPUTS]
-    simplifier = kind([nodes[position] for position in sources])
-    moved: list[Any] = [None] * len(nodes)
-    for index, position in enumerate(sources):
-        moved[position] = index
-    results = [p for p in compress(range(len(nodes)), held) if moved[p] is None and nodes[p][0].items is None]
-    # Dead nodes go first. An equal node would otherwise be merged into one, and be computed long before its use.
-    for position in sorted(needed(nodes, results)):
-        if moved[position] is None:
-            moved[position] = simplifier.add((nodes[position][0], *map(moved.__getitem__, nodes[position][1:])))
-    graph = simplifier.graph([moved[position] for position in results])
-    return Work(nodes, graph, sources, results, [p for p in sources if not held[p]], simplifier.jitted)
-
-
 @collector.paused()
 def program_for(nodes: tuple[Node, ...], held: bytes, grow: Callable[[int], None], runs: int) -> Program:
     """The program that computes those of a flush's nodes that are held."""
-    work = _work(nodes, held, SpeculatingSimplifier if is_on_host(nodes) else Simplifier)
-    if (speculation := without_repairs(work.graph)).graph is not None:
-        return SpeculativeProgram(work._replace(graph=speculation.graph), grow, runs, partial(_work, nodes, held))
-    if speculation.must_redo:
-        work = _work(nodes, held)
+    work, speculates = speculative_work(nodes, held)
+    if speculates:
+        return SpeculativeProgram(work, grow, runs, partial(work_of, nodes, held))
     return (SplitProgram if has_isolated_device(work.graph) else Program)(work, grow, runs)
 
 
@@ -151,14 +119,10 @@ class Program:
         """Run the passes, and drop the unused inputs. That is not worth the time for a graph that never comes back."""
         if self.state is not RECORDED:
             return
-        graph = optimised(self.graph.pruned())
-        used = graph.used_inputs()
-        graph, sources = graph.pruned(used), [self.sources[index] for index in used]
-        self.grow(constant_bytes(graph))
-        written = {node[1] for node in graph.body if node[0].schema in (SLICE_UPDATE, SCATTER)}
-        reusable = [p for i, p in enumerate(sources) if i in written or graph.nodes[i][0].type.device != HOST]
-        self.dead = list(set(self.dead).intersection(reusable))
-        self.graph, self.sources, self.pick, self.plan, self.state = graph, sources, picker(sources), None, OPTIMISED
+        work = optimised_work(Work(self.nodes, self.graph, self.sources, self.results, self.dead, self.jitted))
+        self.grow(constant_bytes(work.graph))
+        self.graph, self.sources, self.dead, self.pick = work.graph, work.sources, work.dead, picker(work.sources)
+        self.plan, self.state = None, OPTIMISED
 
     def runs_on_numpy(self) -> float:
         """How many runs it gets in "auto" mode before it is compiled."""
@@ -288,7 +252,7 @@ def _stage_runner(grow: Callable[[int], None], stage: Stage) -> Runner:
     """Runs one of `isolated_stages`. NumPy takes over where an input is a Failure."""
     graph, outputs = stage.graph, set(stage.graph.outputs)
     held = bytes(p < graph.arity or p in outputs for p in range(len(graph.nodes)))
-    program = Program(_work(graph.nodes, held), grow)
+    program = Program(work_of(graph.nodes, held), grow)
     if stage.device in groups:  # a group is compiled at once: NumPy would use one device
         program._optimise()
         program.state = SCHEDULED

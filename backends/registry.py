@@ -45,8 +45,8 @@ class Kernel:
         scratch: `(signature)` to the bytes of its temporaries on NumPy, if those can dwarf its operands.
         in_blocks: if it is elementwise, NumPy may run it on a large array a block at a time.
         lag: the microseconds for each element of its first operand by which it is slower on XLA than on NumPy.
-        any_size: how it runs at new sizes without being bound again. Either the kernel as `(xp, *operands, **attrs)`; or
-            True, if what `binder` gives at one size is right at any other, as it must be for an elementwise op.
+        any_size: how it runs at new sizes without being bound again: the kernel as `(xp, *operands, **attrs)`, or
+            True if what `binder` gives at one size is right at any other. A ufunc needs neither.
         range_check: it fails just when it would on the least or the greatest element of its one operand, on either
             backend. A device can then report the failure later, from those two.
     """
@@ -104,13 +104,16 @@ def _attribute(function: str, xp: Any, signature: Signature) -> Bound:
 
 def bind(signature: Signature, backend: str) -> Bound:
     """Specialise an op's kernel to a signature: a function from its inputs to its result, casts included."""
-    schema = signature.schema
-    implementation = schema.kernels[backend]
-    function = implementation.binder(np if backend == NUMPY else jnp, signature)
+    function = signature.schema.kernels[backend].binder(np if backend == NUMPY else jnp, signature)
+    return with_casts(function, signature, backend)
+
+
+def with_casts(function: Bound, signature: Signature, backend: str) -> Bound:
+    """A kernel that first casts its operands to the dtypes that it takes, if any needs that."""
     given = tuple(map(_dtype, signature.inputs))
     if given == signature.operands and 2 not in map(_itemsize, (*given, *map(_dtype, signature.outputs))):
         return function  # the usual case, found in a third of the time
-    as_given = implementation.halves or schema.kind == "movement"
+    as_given = signature.schema.kernels[backend].halves or signature.schema.kind == "movement"
     dtypes = [float32 if dtype in HALVES and not as_given else dtype for dtype in signature.operands]
     casts = [None if type_.dtype == dtype else dtype for type_, dtype in zip(signature.inputs, dtypes, strict=True)]
     narrow = not as_given and any(type_.dtype in HALVES for type_ in signature.outputs)

@@ -6,6 +6,7 @@ rule into a graph, so that its Python runs once per signature.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -70,18 +71,17 @@ class Derivative:
         is_users: the rule is not one of the library's, so nothing is known of it.
         vjps, jvps, taylor_graphs: the traced forms, by which inputs and outputs take part.
         uses: the answers of `use`.
-        borrowed: what stands in for those at first, if the op's sizes are new; see `gradients.reverse.shared_rules`.
+        borrowings: how often it has asked for its family's rule instead; see `gradients.reverse.shared_rules`.
     """
 
     __slots__ = (
-        "borrowed", "is_users", "jvps", "needs_mask", "pure", "rule", "selects", "signature", "taylor_graphs", "uses",
-        "version", "vjps",
+        "_signature", "borrowings", "is_users", "jvps", "needs_mask", "pure", "rule", "selects", "taylor_graphs",
+        "uses", "version", "vjps",
     )  # fmt: skip
 
     def __init__(self, signature: Signature, rule: Rule | None) -> None:
-        self.signature, self.version = signature, schema.registry_version
-        self.rule = rule
-        self.borrowed: Any = None
+        self._signature: Any = weakref.ref(signature)  # which holds this. With no cycle, both go as soon as unused.
+        self.rule, self.version, self.borrowings = rule, schema.registry_version, 0
         self.vjps: dict[Any, TracedVjp] = {}
         self.jvps: dict[tuple[bool, ...], TracedJvp] = {}
         self.taylor_graphs: dict[tuple[bool, ...], Graph] = {}
@@ -92,6 +92,10 @@ class Derivative:
         self.is_users = not built_in or op is CUSTOM_GRADIENT
         self.selects = built_in and (op.selects or op in _CONTROL)
         self.needs_mask = not (built_in and (op.selects or op.kind == "movement" or op.linear is True))
+
+    @property
+    def signature(self) -> Signature:
+        return self._signature()
 
     def use(self, wanted: Wanted) -> Use:
         signature = self.signature

@@ -1,7 +1,9 @@
 """Bounded caches for things whose size varies, such as graphs."""
 
+import threading
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import ref
 
 T = TypeVar("T")
 
@@ -53,6 +55,42 @@ class Cache(dict[Hashable, T]):
 
     def __len__(self) -> int:
         return len(self._young) + len(self._old)
+
+
+class _KeyedReference(ref):
+    __slots__ = ("key",)
+    key: Hashable
+
+
+class Interned(Generic[T]):
+    """One object for each key, for as long as something else holds it.
+
+    A WeakValueDictionary would do, but takes three times as long, and an op at new sizes makes two entries.
+    """
+
+    def __init__(self) -> None:
+        self._references: dict[Hashable, ref[T]] = {}
+        self._lock, self._on_death = threading.RLock(), self._remove
+
+    def get(self, key: Hashable) -> T | None:
+        reference = self._references.get(key)
+        return None if reference is None else reference()
+
+    def add(self, key: Hashable, item: T) -> T:
+        """The item, unless another thread has just added one."""
+        reference = _KeyedReference(item, self._on_death)
+        reference.key = key
+        if self._references.setdefault(key, reference) is not reference:
+            with self._lock:
+                if (other := self._references.setdefault(key, reference)()) is not None:
+                    return other
+                self._references[key] = reference
+        return item
+
+    def _remove(self, reference: Any) -> None:
+        with self._lock:
+            if self._references.get(key := reference.key) is reference:
+                del self._references[key]
 
 
 class SeenCounter:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from backends.constants import is_zeros
+from backends.numpy.any_size import AnySizePlan
 from backends.numpy.codegen import generate_function
 from backends.numpy.plan import Write, bound_kernel, converter
-from backends.registry import NUMPY, Bound, bind
+from backends.registry import Bound
 from tape.errors import Failure
 from tape.ir.graph import Graph, Node, needed
-from tape.ir.polymorphism import Sizes, member, specialised
+from tape.ir.polymorphism import Symbols, Values
 from tape.ir.schema import CALL, INPUTS, ITEM, Signature
-from tape.ir.symbolic_sizes import holds_unknown
 from tape.ir.types import HALVES
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
 from tape.ops.products import MATMUL
@@ -58,13 +58,11 @@ class _Immediate:
             graph.function = _with_terms(graph)
         return graph.function(*arguments)
 
-    def call_polymorphic(self, sizes: Sizes, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+    def call_polymorphic(self, symbols: Symbols, values: Values, graph: Graph, arguments: list[Any]) -> list[Any]:
         if graph.function is None:
-            graph.function = [(_for_any_size(op, sizes), operands) for op, *operands in graph.body]
-        results = list(arguments)
-        for kernel, operands in graph.function:
-            results.append(kernel(sizes, *map(results.__getitem__, operands)))
-        return list(map(results.__getitem__, graph.outputs))
+            graph.function = AnySizePlan(graph, symbols)
+        results = graph.function.run(values, arguments)
+        return list(map(_entered, results)) if Failure in map(type, results) else results
 
     @staticmethod
     def plus(a: Any, b: Any) -> Any:
@@ -111,25 +109,6 @@ def _with_terms(graph: Graph) -> Bound:
     used = sorted(needed(nodes, graph.outputs).union(range(graph.arity)))
     lean = Graph(nodes, graph.arity, graph.outputs).pruned()
     return generate_function(lean, {used.index(position): kernel for position, kernel in kernels.items()})
-
-
-def _for_any_size(op: Signature, example: Sizes) -> Bound:
-    """A polymorphic op's kernel, which takes the values of the symbols and then the operands."""
-    dtypes = [x.dtype for x in op.inputs]
-    if op.schema is not ITEM and list(op.operands) == dtypes and not any(t in HALVES for t in dtypes):
-        function, attrs = op.schema.kernels[NUMPY].any_size, dict(op.attrs)
-        attrs.pop("line", None)
-        if callable(function) and holds_unknown(tuple(attrs.values())):
-            return lambda sizes, *operands: function(
-                np, *operands, **{k: specialised(x, sizes) for k, x in attrs.items()}
-            )
-        if callable(function):
-            return lambda sizes, *operands: function(np, *operands, **attrs)
-        if type(ufunc := bind(member(op, example), NUMPY)) is np.ufunc and op.schema.kind == "elementwise":
-            return lambda sizes, *operands: ufunc(*operands)
-    if not holds_unknown((*op.attrs.values(), *[x.shape for x in op.inputs])):
-        return lambda sizes, *operands: _IMMEDIATE.add((op, *operands))
-    return lambda sizes, *operands: _IMMEDIATE.add((member(op, sizes), *operands))
 
 
 def _kernel(signature: Signature) -> Bound:

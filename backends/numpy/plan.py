@@ -42,7 +42,10 @@ Instruction = tuple[Bound, int, int | None, int | None, int, int]  # kernel, res
 
 
 class Write:
-    """A kernel that changes part of its first operand: in place, if nothing else can see that operand."""
+    """A kernel that changes part of its first operand: in place, if nothing else can see that operand.
+
+    `locate` makes a place from the indices, and `write` writes there. Only the first may depend on sizes.
+    """
 
     def __init__(self, locate: Callable[..., Any], write: Callable[[np.ndarray, Any, Any], None]) -> None:
         self.locate, self.write = locate, write
@@ -58,12 +61,16 @@ class Write:
 def bound_kernel(signature: Signature) -> Any:
     """The signature's NumPy kernel: a function of its operands, or a Write."""
     if signature.kernel is None:
-        signature.kernel = itemgetter(signature.attrs["index"]) if signature.schema is ITEM else bind(signature, NUMPY)
-        if type(signature.kernel) is np.ufunc and all(_is_scalar(type_) for type_ in signature.inputs):
-            signature.kernel = _OPERATORS.get(signature.kernel, signature.kernel)
-        elif _suits_blocks(signature):
-            signature.kernel = partial(_by_blocks, signature.kernel, signature.type)
+        kernel = itemgetter(signature.attrs["index"]) if signature.schema is ITEM else bind(signature, NUMPY)
+        signature.kernel = tuned(kernel, signature)
     return signature.kernel
+
+
+def tuned(kernel: Any, signature: Signature) -> Any:
+    """A kernel in the form that is fastest for very small or very large operands. It still takes any size."""
+    if type(kernel) is np.ufunc:
+        return _OPERATORS.get(kernel, kernel) if all(map(_is_scalar, signature.inputs)) else kernel
+    return partial(_by_blocks, kernel, signature.type.dtype) if _suits_blocks(signature) else kernel
 
 
 def _suits_blocks(signature: Signature) -> bool:
@@ -74,9 +81,9 @@ def _suits_blocks(signature: Signature) -> bool:
     return kernel.in_blocks and kernel.passes >= 3 and all(t.shape == signature.type.shape for t in signature.inputs)
 
 
-def _by_blocks(kernel: Bound, type_: Type, *operands: np.ndarray) -> np.ndarray:
+def _by_blocks(kernel: Bound, dtype: np.dtype, *operands: np.ndarray) -> np.ndarray:
     """A kernel of several passes is up to three times faster if its temporaries stay in the cache."""
-    result, size = np.empty(type_.shape, type_.dtype), BLOCK_BYTES // type_.dtype.itemsize
+    result, size = np.empty(operands[0].shape, dtype), BLOCK_BYTES // dtype.itemsize
     flat, *vectors = (x.reshape(-1) for x in (result, *operands))
     for start in range(0, flat.size, size):
         flat[start : start + size] = kernel(*[x[start : start + size] for x in vectors])

@@ -1,13 +1,16 @@
 """What a tape keeps of a span of the log: the ops that it follows, and the values that their rules read."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import compress, repeat
 from typing import Any
 
 from gradients.derivative import REFUSES, Derivative, derivative_of
-from gradients.reverse.shared_rules import first_use
+from gradients.registry import Rule
+from gradients.reverse.shared_rules import shared_use
 from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir import schema
+from tape.ir.schema import Signature
 from tape.recorder.listeners import Span, picker
 from tape.sweep import NOTHING, PLAIN, Equation, Wanted
 
@@ -37,7 +40,7 @@ class ActiveSpan:
         saved: list[int] = []
         self.active: list[tuple[Equation, Wanted]] = []
         self.pure = self.light = True
-        traits, use = 0, Derivative.use if span.recurring else first_use
+        traits = 0
         for position, node in enumerate(span.nodes, span.start):
             op = node[0]
             if not op.differentiable:
@@ -54,7 +57,7 @@ class ActiveSpan:
             derivative = op.derivative
             if derivative is None or derivative.version != version:
                 derivative = derivative_of(op)
-            reads, level, own = derivative.uses.get(wanted) or use(derivative, wanted)
+            reads, level, own = derivative.uses.get(wanted) or shared_use(derivative, wanted)
             traits |= own
             if op.items is None:
                 outputs: tuple[int, ...] = (position,)
@@ -73,6 +76,31 @@ class ActiveSpan:
             del wants[position]
         self.followed, self.saved = wants.keys(), tuple(dict.fromkeys(saved))
         self.pick_saved, self.traits = picker(self.saved), traits
+
+    def wiring(self) -> Hashable:
+        """All that a backward pass takes from it, but for the signatures."""
+        equations = [
+            (derivative.version, inputs, outputs, wanted) for (derivative, inputs, outputs), wanted in self.active
+        ]
+        return tuple(equations), self.span.inputs, self.saved
+
+    def signatures(self) -> list[Signature]:
+        return [equation[0].signature for equation, _ in self.active]
+
+    def with_signatures(self, ops: Iterator[Signature]) -> "ActiveSpan":
+        """The same analysis, for the same ops at other sizes. The caller must keep those alive."""
+        other = copy.copy(self)
+        other.active = [
+            ((_derivative(next(ops), derivative.rule), inputs, outputs), wanted)
+            for (derivative, inputs, outputs), wanted in self.active
+        ]
+        return other
+
+
+def _derivative(op: Signature, rule: Rule | None) -> Derivative:
+    """With the rule that the op had when it was recorded."""
+    found = derivative_of(op)
+    return found if found.rule is rule else Derivative(op, rule)
 
 
 _active_spans: Cache[ActiveSpan] = shared_cache("active spans")

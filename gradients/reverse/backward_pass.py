@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 from gradients.derivative import MASKS, NARROW, SELECTS, STEEP, unmasked
@@ -14,10 +14,12 @@ from gradients.masked_rules import through_function
 from gradients.masks import Masked
 from gradients.registry import is_built_in
 from gradients.reverse.active_span import ActiveSpan
+from gradients.reverse.shared_rules import borrowed_vjp
 from gradients.two_forms import required_finite
 from tape import ops
 from tape.cache import Cache, shared_cache
 from tape.ir.graph import Builder, CallEmitter, Graph, SymbolicEmitter
+from tape.ir.outlines import Resizable
 from tape.ir.schema import CALL, Signature, input_node, signature
 from tape.ir.types import HALVES, Type, float32
 from tape.ops.arithmetic import ADD, CAST
@@ -73,7 +75,7 @@ def named_equations(segments: Sequence[Segment]) -> tuple[list[Equation], list[i
     return equations, saved
 
 
-class BackwardPass:
+class BackwardPass(Resizable):
     """The function from a tape's saved values and the targets' cotangents to the gradients: the callee of a Call op.
 
     The first time, it sweeps straight into the emitter that asks, so that a tape seen once builds no graph of its own.
@@ -82,7 +84,16 @@ class BackwardPass:
     """
 
     __slots__ = (
-        "__weakref__", "call", "emitted", "graphs", "may_repair", "output_types", "pure", "request", "traits",
+        "__weakref__",
+        "call",
+        "emitted",
+        "graphs",
+        "kept",
+        "may_repair",
+        "output_types",
+        "pure",
+        "request",
+        "traits",
     )  # fmt: skip
 
     def __init__(self, request: GradientRequest) -> None:
@@ -96,6 +107,7 @@ class BackwardPass:
         selecting = MASKS if len(request.segments) == 1 else SELECTS
         self.may_repair = bool(self.traits & (selecting | STEEP)) or any([t.given == MASKED for t in request.targets])  # noqa: C419
         self.emitted = False
+        self.kept: Sequence[Signature] = ()  # the signatures that no span holds
         self.graphs: dict[bool, Graph] = {}  # by whether it is careful
         self.call = self.signature() if recurring else None  # kept only if it will come again: it makes a cycle
 
@@ -104,6 +116,26 @@ class BackwardPass:
         call = Signature(CALL, (), {"callee": self, "compile": False}, self.output_types)
         call.light = not self.traits & NARROW and all([s.analysis.light for s in self.request.segments])  # noqa: C419
         return call
+
+    def parts(self) -> tuple[Hashable, list[Signature]]:
+        segments, targets, names, types = self.request
+        ops = [input_node(type_)[0] for type_ in (*types, *[target.type for target in targets])]
+        wiring: list[Hashable] = [names, *[(target.name, target.given) for target in targets]]
+        for analysis, input_names, offset in segments:
+            ops += analysis.signatures()
+            wiring.append((analysis.wiring(), input_names, offset))
+        return tuple(wiring), ops
+
+    def with_signatures(self, ops: Iterator[Signature]) -> BackwardPass:
+        segments, targets, names, types = self.request
+        kept = list(islice(ops, len(self.parts()[1])))
+        ops = iter(kept)
+        types = tuple([next(ops).type for _ in types])
+        targets = tuple([target._replace(type=next(ops).type) for target in targets])
+        segments = tuple([segment._replace(analysis=segment.analysis.with_signatures(ops)) for segment in segments])
+        other = BackwardPass(GradientRequest(segments, targets, names, types))
+        other.kept = kept
+        return other
 
     def emit(self, emitter: CallEmitter, arguments: Sequence[Any]) -> list[Any]:
         careful = self.may_repair and not (emitter.concrete or emitter.speculates)
@@ -201,9 +233,9 @@ class _Arithmetic:
             grad = cotangents[0][0]
             given = [self.total(grad) if type(grad) is list else grad]
             traced = derivative.vjps.get(wanted)
-            if traced is None and derivative.borrowed and self.emitter.concrete:
-                traced, sizes = derivative.borrowed.plain_vjp(wanted), derivative.borrowed.sizes
-                call = call if traced is None else partial(self.emitter.call_polymorphic, sizes)
+            if traced is None and self.emitter.concrete and (borrowed := borrowed_vjp(derivative, wanted)):
+                (traced, symbols), values = borrowed
+                call = partial(self.emitter.call_polymorphic, symbols, values)
             graph, reads, places = traced or derivative.plain_vjp(wanted)
         else:
             arrived = tuple([NOTHING if c is None else PLAIN if c[1] is None else MASKED for c in cotangents])

@@ -50,7 +50,7 @@ class ConcreteEmitter(Emitter, Protocol):
     def call(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
         """Run a graph. A result that is cheaper to compute together with others may come as a list of terms."""
 
-    def call_polymorphic(self, sizes: Any, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+    def call_polymorphic(self, symbols: Any, values: Sequence[int], graph: Graph, arguments: list[Any]) -> list[Any]:
         """Run a graph whose sizes are symbols, given the value of each."""
 
     def plus(self, a: Any, b: Any) -> Any:

@@ -1,98 +1,101 @@
-"""Shape polymorphism: one signature, with symbols for its sizes, that stands for an op at many sizes.
+"""Shape polymorphism: doing some work once, with symbols for the sizes, for a family of things with one outline.
 
-Two signatures are in one family if they differ only in their sizes, and the same sizes are 0, are 1, or equal each
-other. Work that is done for the family, such as tracing a gradient rule, then serves sizes that were never seen.
+The symbols are learnt from the first few members. A size that was the same in all of them stays a number, and sizes
+that were always equal share a symbol. Each later member is checked against that, and against whatever else the work
+assumed by comparing sizes.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
-from tape.cache import Cache, shared_cache
-from tape.errors import TraceError
-from tape.ir.schema import Signature, signature
-from tape.ir.symbolic_sizes import Size, Symbol, evaluate, unknown_sizes
+from tape.ir.outlines import Sizes
+from tape.ir.symbolic_sizes import Size, Symbol, unknown_sizes
 from tape.ir.types import Type, type_of
 
-Sizes = Mapping[Symbol, int]
+T = TypeVar("T")
+Values = Sequence[int]  # one for each symbol
 
-MEMBERS = 4  # a family gets its signature when this many have been seen: for fixed shapes, it would be wasted work
-
-_families: Cache["Family"] = shared_cache("families of signatures", 2000)
-_HOLDS_SIZES = ("size", "slice key")
+MAX_ATTEMPTS = 6  # to generalise one family. Each is made for a member that the last did not suit.
 
 
-class Family:
-    """`signature` is None while the family is small, and for an op that needs its sizes, as most reshapes do."""
+class Symbols:
+    """The symbols that some examples call for.
 
-    __slots__ = ("members", "signature", "symbols")
+    Attributes:
+        sizes: a member's sizes, with symbols for those that vary.
+        example: their values for the largest example, by which to choose between kernels.
+    """
 
-    def __init__(self) -> None:
-        self.members = 0
-        self.signature: Signature | None = None
-        self.symbols: list[Symbol] = []
+    def __init__(self, examples: Sequence[Sizes]) -> None:
+        columns = list(zip(*examples, strict=True))
+        self._places = {column: place for place, column in enumerate(columns) if len(set(column)) > 1}
+        self._symbols = [Symbol(f"n{index}", 2, column) for index, column in enumerate(self._places)]
+        symbolic = {symbol.examples: symbol.size for symbol in self._symbols}
+        self.sizes = tuple([symbolic.get(column, column[0]) for column in columns])
+        self.example: Values = max(zip(*self._places, strict=True), key=sum)
 
-    def holds_for(self, sizes: Sizes) -> bool:
-        """Whether all that has been assumed of the symbols, by comparing them, is true of these sizes."""
-        for symbol, size in sizes.items():  # noqa: SIM110  # twice as fast as `all`
-            if size < symbol.least or symbol.requirements:
-                return False
-        return True
+    def function(self, value: Any) -> Callable[..., Any]:
+        """From the symbols' values to a size, a type, or a tuple or dict of them. Walking it would be far slower."""
+        table: dict[str, Any] = {"type_of": type_of}
 
+        def text(x: Any) -> str:
+            if type(x) is tuple:
+                return f"({''.join([text(item) + ', ' for item in x])})"
+            if type(x) is dict:
+                return f"{{{', '.join([f'{text(key)}: {text(item)}' for key, item in x.items()])}}}"
+            if type(x) is Type and type(x.size) is not int:
+                return f"type_of{text((x.shape, x.dtype, x.device, x.weak))}"
+            if type(x) in (int, Size):
+                return str(x)
+            table[name := f"k{len(table)}"] = x
+            return name
 
-def family_of(op: Signature) -> tuple[Family, list[int]]:
-    """Count a new signature into its family. The list has its size for each of the family's symbols."""
-    numbers: dict[Any, Any] = {0: 0, 1: 1}  # from each size to its number, in the order of their first use
-    number = numbers.setdefault
-    key: list[Any] = [op.schema]
-    for x in op.inputs:
-        key.append((x.dtype, x.weak, *[number(size, len(numbers)) for size in x.shape]))
-    if op.attrs:
-        key += _with_sizes(op, {size: (None, index) for size, index in numbers.items()}).items()
-    family = _families.get(tuple(key)) or _families.put(tuple(key), Family())
-    family.members += 1
-    sizes = list(numbers)[2:]
-    if family.members == MEMBERS:
-        family.symbols = [Symbol(f"n{index}", least=2) for index in range(len(sizes))]
-        family.signature = _generalised(op, {n: symbol.size for n, symbol in zip(sizes, family.symbols, strict=True)})
-    return family, sizes
+        return eval(f"lambda {', '.join(map(str, self._symbols))}: {text(value)}", table)
 
+    def matcher(self) -> Callable[[Sizes], Values | None]:
+        """From a member's sizes to the symbols' values, if all that has been assumed of them so far holds."""
+        margins = [m for symbol in self._symbols for m in (symbol.size - symbol.least, *symbol.requirements)]
+        places, expected = list(self._places.values()), self.function((self.sizes, tuple(margins)))
 
-def _replaced(value: Any, sizes: Mapping[int, Any]) -> Any:
-    if type(value) is tuple:
-        return tuple([_replaced(item, sizes) for item in value])
-    return sizes.get(value, value) if type(value) is int and value > 1 else value
+        def match(sizes: Sizes) -> Values | None:
+            values = [sizes[place] for place in places]
+            found, margins = expected(*values)
+            return values if found == sizes and min(margins) >= 0 else None
 
-
-def _with_sizes(op: Signature, sizes: Mapping[int, Any]) -> dict[str, Any]:
-    """The op's attrs, with the sizes in them replaced."""
-    declared = op.schema.attrs
-    return {
-        name: _replaced(value, sizes) if name in declared and declared[name].holds in _HOLDS_SIZES else value
-        for name, value in op.attrs.items()
-    }
+        return match
 
 
-def _generalised(op: Signature, symbols: Mapping[int, Size]) -> Signature | None:
-    inputs = tuple([type_of(_replaced(x.shape, symbols), x.dtype, x.device, x.weak) for x in op.inputs])
-    try:
-        with unknown_sizes():
-            return signature(op.schema, inputs, **_with_sizes(op, symbols))
-    except (TraceError, ValueError, IndexError):  # the type rule needs two sizes to be related
-        return None
+class Family(Generic[T]):
+    """Things with one outline, and what was built to serve them all.
 
+    Args:
+        members: how many different ones it waits for. For fixed shapes, building would be wasted work.
+    """
 
-def specialised(value: Any, sizes: Sizes) -> Any:
-    """A size, a type or a tuple of them, with these values for the symbols."""
-    if type(value) is Size:
-        return evaluate(value, sizes) if value.symbol is None else sizes[value.symbol]
-    if type(value) is tuple:
-        return tuple([item if type(item) is int else specialised(item, sizes) for item in value])
-    if type(value) is Type:
-        return type_of(specialised(value.shape, sizes), value.dtype, value.device, value.weak)
-    return value
+    __slots__ = ("_attempts", "_examples", "_members", "_served")
 
+    def __init__(self, members: int) -> None:
+        self._members, self._attempts = members, 0
+        self._examples: list[Sizes] = []
+        self._served: tuple[Any, Callable[[Sizes], Values | None]] = None, lambda sizes: None
 
-def member(op: Signature, sizes: Sizes) -> Signature:
-    """A polymorphic signature at these sizes."""
-    attrs = {name: specialised(value, sizes) for name, value in op.attrs.items()}
-    return signature(op.schema, specialised(op.inputs, sizes), **attrs)
+    def admit(self, sizes: Sizes, build: Callable[[Symbols], T]) -> tuple[T, Values] | None:
+        """What serves a member, and the values of its symbols. `build` may raise, if the work needs to know a size."""
+        built, match = self._served
+        if (values := match(sizes)) is not None:
+            return built, values
+        if self._attempts >= MAX_ATTEMPTS or sizes in self._examples:
+            return None
+        examples = [*self._examples, sizes]
+        if len(examples) < self._members:
+            self._examples = examples
+            return None
+        self._attempts += 1
+        try:
+            with unknown_sizes():
+                built = build(symbols := Symbols(examples))
+                self._served, self._examples = (built, symbols.matcher()), examples
+        except Exception:  # a real fault will come up again, when the work is done for the member's own sizes
+            self._attempts += MAX_ATTEMPTS // 2
+            return None
+        return self.admit(sizes, build)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from itertools import count
 from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tape.cache import Interned
 from tape.ir import dependence
 from tape.ir.attrs import ALL_AXES, Attr
 from tape.ir.graph import Graph, Node
@@ -23,7 +22,7 @@ from tape.ir.validation import Validate
 T = TypeVar("T")
 Kind = Literal["elementwise", "reduction", "movement", "other"]
 LIGHT_WRITE, LIGHT_RESULT, LIGHT_OPERAND = 1 << 19, 1 << 20, 1 << 20  # bytes. With no plan, a write copies.
-_dtype, _nbytes, _inexact, _device = map(attrgetter, ("dtype", "nbytes", "inexact", "device"))
+_dtype = attrgetter("dtype")
 Bounds = tuple[float | None, float | None]
 
 
@@ -174,8 +173,10 @@ class Signature:
         "light",
         "nbytes",
         "operands",
+        "outline",
         "outputs",
         "schema",
+        "sizes",
         "type",
     )  # fmt: skip
 
@@ -184,8 +185,6 @@ class Signature:
         self.type: Any = result  # a Type, or a tuple of them
         self.outputs: tuple[Type, ...] = result if isinstance(result, tuple) else (result,)
         self.operands = tuple(schema.operands(*inputs) if schema.operands else map(_dtype, inputs))
-        self.nbytes = sum(map(_nbytes, self.outputs))
-        self.differentiable = schema.differentiable and any(map(_inexact, self.outputs))
         self.graphs: tuple[Graph, ...] = ()
         self.effect = schema.effect
         self.can_fail = schema.can_fail and "line" in attrs
@@ -195,52 +194,56 @@ class Signature:
                 self.effect |= value.has_effect()
         self.items = tuple(map(_item, count(), result)) if isinstance(result, tuple) else None
         # Light ops are pure and small, so they can run with no plan, and run again if one fails.
-        self.light = not (self.graphs or self.effect or schema.user_defined or schema is CALL)
-        if self.nbytes > (LIGHT_WRITE if schema.writes else LIGHT_RESULT) and schema is not INPUT:
-            self.light = False
-        for type_ in (*inputs, *self.outputs):
+        light = not (self.graphs or self.effect or schema.user_defined or schema is CALL)
+        nbytes, inexact = 0, False
+        for type_ in self.outputs:
+            nbytes, inexact = nbytes + type_.nbytes, inexact or type_.inexact
+        for type_ in inputs + self.outputs:
             if type_.device != HOST or (type_.nbytes > LIGHT_OPERAND and not schema.reads_part):
-                self.light = False
+                light = False
+        self.light = light and (nbytes <= (LIGHT_WRITE if schema.writes else LIGHT_RESULT) or schema is INPUT)
+        self.nbytes, self.differentiable = nbytes, inexact and schema.differentiable
         # What the layers above have worked out, kept here because they ask for it once per node.
         self.derivative: Any = None
         self.kernel: Any = None
         self.immediate: Any = None
         self.cost: Any = None
+        self.outline: Any = None  # this and `sizes` are set by `tape.ir.outlines`
+        self.sizes: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
         return f"{self.schema.name}({', '.join(map(str, self.inputs))})"
 
 
-_signatures: WeakValueDictionary[tuple, Signature] = WeakValueDictionary()
-_interning = threading.RLock()
+_signatures: Interned[Signature] = Interned()
 
 
 def signature(schema: Schema, inputs: tuple[Type, ...], /, **attrs: Any) -> Signature:
     """Check the inputs and infer the result's type, once per distinct call."""
-    key = (schema, inputs, *sorted(attrs.items()))
+    key = (schema, inputs, *sorted(attrs.items())) if attrs else (schema, inputs)
     found = _signatures.get(key)
     if found is None:
         result = schema.infer(*inputs, **attrs)
         if inputs:
             device = attrs["device"] if schema is TO_DEVICE else _common_device(schema, inputs)
             if isinstance(result, tuple):
-                result = tuple(type_of(t.shape, t.dtype, device, t.weak) for t in result)
+                result = tuple([type_of(t.shape, t.dtype, device, t.weak) for t in result])
             elif result.device != device:
                 result = type_of(result.shape, result.dtype, device, result.weak)
-        made = Signature(schema, inputs, attrs, result)
-        with _interning:
-            found = _signatures.setdefault(key, made)
+        found = _signatures.add(key, Signature(schema, inputs, attrs, result))
     return found
 
 
 def _common_device(schema: Schema, inputs: tuple[Type, ...]) -> str:
     """Host values go along with their companions on another device."""
-    devices = set(map(_device, inputs)) - {HOST}
-    if len(devices) > 1:
-        raise ValueError(
-            f"{schema.name} got tensors on {' and '.join(sorted(devices))}. Move one with x.to_device(...)."
-        )
-    return devices.pop() if devices else HOST
+    device = HOST
+    for type_ in inputs:
+        if type_.device != HOST:
+            if device not in (HOST, type_.device):
+                devices = " and ".join(sorted({x.device for x in inputs} - {HOST}))
+                raise ValueError(f"{schema.name} got tensors on {devices}. Move one with x.to_device(...).")
+            device = type_.device
+    return device
 
 
 def _item(index: int, type_: Type) -> Signature:

@@ -45,10 +45,13 @@ def unknown_sizes() -> Iterator[None]:
 
 
 class Symbol:
-    """One unknown dimension, and what its trace has assumed. Traces never share one, so no cache hides that."""
+    """One unknown dimension, and what its trace has assumed. Traces never share one, so no cache hides that.
 
-    def __init__(self, name: str, least: int = 0) -> None:
-        self.name, self.least = name, least
+    A family's symbols have `examples`, their values in its first members. Comparisons then go as they would for those.
+    """
+
+    def __init__(self, name: str, least: int = 0, examples: tuple[int, ...] = ()) -> None:
+        self.name, self.least, self.examples = name, least, examples
         self.requirements: dict[Size, None] = {}  # other formulas that must not be negative
 
     @property
@@ -214,7 +217,13 @@ class Size:
         if by_user:  # a branch of the user's must not depend on a guess
             gap = self - other
             return _is_not_negative(gap, True) and _is_not_negative(-gap, True)
-        return False
+        examples = _examples(self)
+        return (
+            bool(examples)
+            and examples == _examples(other, len(examples))
+            and require(self - other)
+            and require(other - self)
+        )
 
     def __eq__(self, other: object) -> bool:
         return self._equals(other, _called_by_user())
@@ -241,6 +250,16 @@ class Size:
 
     def __repr__(self) -> str:
         return self.text
+
+
+def _examples(size: Any, count: int = 0) -> tuple[int, ...]:
+    """A size's values in the first members of its family, if it has one."""
+    if type(size) is not Size:
+        return (size,) * count
+    if size.symbol is not None:
+        return size.symbol.examples
+    members = zip(*[symbol.examples for symbol in size.symbols], strict=False)
+    return tuple([evaluate(size, dict(zip(size.symbols, values, strict=True))) for values in members])
 
 
 def _called_by_user() -> bool:
@@ -344,6 +363,8 @@ def _is_not_negative(size: Any, by_user: bool) -> bool:
         answers = {low >= 0}
     elif by_user:
         answers = set()
+    elif examples := _examples(size):
+        answers = {value >= 0 for value in examples}
     else:
         samples = [{s: LARGE ** (1 + (s is top)) + k for s in size.symbols} for top in size.symbols for k in (0, 1)]
         answers = {evaluate(size, sample) >= 0 for sample in samples}

@@ -1,15 +1,16 @@
 """The type of a value (shape, dtype, device), and NumPy's rules for combining types."""
 
+import functools
 import math
-import threading
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary
 
 import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tape.cache import Interned
 from tape.ir.symbolic_sizes import as_size
 
 Shape = tuple[int, ...]
@@ -28,6 +29,7 @@ PYTHON_SCALARS: dict[type, np.dtype] = {bool: bool_, int: int64, float: float64,
 # The kind of every dtype that a tensor can have. NumPy's own kind for bfloat16 is "V".
 KINDS = {np.dtype(code): np.dtype(code).kind for code in "?bhilqBHILQefdFD"} | {bfloat16: "f"}
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+_scalar_kind = attrgetter("dtype", "weak")
 
 
 class Type:
@@ -69,17 +71,12 @@ class Type:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]{place}"
 
 
-_types: WeakValueDictionary[tuple, Type] = WeakValueDictionary()
-_interning = threading.RLock()
+_types: Interned[Type] = Interned()
 
 
 def type_of(shape: Shape, dtype: np.dtype, device: str = HOST, weak: bool = False) -> Type:
     key = (shape, dtype, device, weak)
-    found = _types.get(key)
-    if found is None:
-        with _interning:
-            found = _types.setdefault(key, Type(*key))
-    return found
+    return _types.get(key) or _types.add(key, Type(shape, dtype, device, weak))
 
 
 OPAQUE = type_of((), np.dtype(object))  # a Python object that rides along for a gradient function
@@ -114,9 +111,13 @@ def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if shapes and shapes.count(shapes[0]) == len(shapes):
-        return shapes[0]
-    result = [1] * max(map(len, shapes), default=0)
+    longest = max(shapes, key=len) if shapes else ()
+    for shape in shapes:
+        if shape != longest[len(longest) - len(shape) :]:
+            break
+    else:  # the usual case: each is the end of the longest
+        return longest
+    result = [1] * len(longest)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:
@@ -128,10 +129,18 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def promote(*types: Type) -> np.dtype:
     """The dtype in which NumPy 2 would combine these types."""
-    if types and all(type_.dtype == types[0].dtype and not type_.weak for type_ in types):  # ten times faster
+    for type_ in types:  # the usual case, found ten times faster
+        if type_.weak or type_.dtype is not types[0].dtype:
+            break
+    else:
         return types[0].dtype
-    strong = {type_.dtype for type_ in types if not type_.weak}
-    weak = max((type_ for type_ in types if type_.weak), key=lambda type_: _RANKS[type_.kind], default=None)
+    return _promoted(tuple(dict.fromkeys(map(_scalar_kind, types))))
+
+
+@functools.lru_cache(1024)
+def _promoted(kinds: tuple[tuple[np.dtype, bool], ...]) -> np.dtype:
+    strong = {dtype for dtype, weak in kinds if not weak}
+    weak = max([dtype for dtype, weak in kinds if weak], key=lambda dtype: _RANKS[KINDS[dtype]], default=None)
     if bfloat16 in strong and len(strong) > 1:
         # NumPy cannot promote bfloat16. It holds what float16 holds exactly, and the two need float32.
         others = np.result_type(*(strong - {bfloat16}))
@@ -139,11 +148,11 @@ def promote(*types: Type) -> np.dtype:
     if weak is None:
         return np.result_type(*strong)
     if not strong:
-        return weak.dtype
+        return weak
     dtype = np.result_type(*strong)
-    if _RANKS[weak.kind] <= _RANKS[KINDS[dtype]]:
+    if _RANKS[KINDS[weak]] <= _RANKS[KINDS[dtype]]:
         return dtype
-    return complex_dtype(dtype) if KINDS[dtype] == "f" else weak.dtype
+    return complex_dtype(dtype) if KINDS[dtype] == "f" else weak
 
 
 def inexact_dtype(dtype: np.dtype) -> np.dtype:

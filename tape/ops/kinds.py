@@ -1,6 +1,7 @@
 """Schemas for the two regular kinds of op, which get their shape and batching rules from their kind."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from tape.ir.types import KINDS, Type, bool_, broadcast_shapes, float64, inexact
 
 F = TypeVar("F", bound=Callable[..., Any])
 DtypeRule = Callable[..., np.dtype]
+_shape, _weak = attrgetter("shape"), attrgetter("weak")
 
 
 def floating(*types: Type) -> np.dtype:
@@ -40,12 +42,14 @@ def elementwise(
 ) -> Schema:
     """An op whose inputs broadcast and are cast to the dtype `compute(*types)`, of a kind in `accepts`."""
 
+    is_operator = traits.get("operator", False)
+
     def infer(*types: Type, **attrs: Any) -> Type:
         dtype = compute(*types)
         if KINDS[dtype] not in accepts:
             raise TypeError(f"{name} does not take {' and '.join(type_.dtype.name for type_ in types)}")
-        weak = traits.get("operator", False) and all(type_.weak for type_ in types)
-        shape = broadcast_shapes(*[type_.shape for type_ in types])
+        weak = is_operator and all(map(_weak, types))
+        shape = broadcast_shapes(*map(_shape, types))
         return type_of(shape, result(dtype) if result else dtype, weak=weak)
 
     traits.setdefault("operands", lambda *types: [compute(*types)] * len(types))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,9 +20,12 @@ from tape.recorder.log import SIGNATURES, Log, thread
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value
 
-MAX_SIGNATURES = 20_000
+MAX_SIGNATURES = 8192
+
+_stored: deque[tuple] = deque()  # the keys of SIGNATURES, oldest first
 
 _new = object.__new__
+_WEAK = {kind: type_of((), dtype, weak=True) for kind, dtype in PYTHON_SCALARS.items()}
 
 
 def as_tensor(x: Any) -> Tensor:
@@ -82,9 +86,10 @@ def apply(schema: Schema, /, *operands: Any, **attrs: Any) -> Any:
     key = tuple(parts)
     found = log.signatures.get(key)
     if found is None:
-        if not all(isinstance(x, Tensor) or type(x) in PYTHON_SCALARS for x in operands):
-            return apply(schema, *[x if type(x) in PYTHON_SCALARS else as_tensor(x) for x in operands], **attrs)
-        found = SIGNATURES.get(key) or _learn(key, schema, operands, attrs)
+        for x in operands:
+            if not (isinstance(x, Tensor) or type(x) in PYTHON_SCALARS):
+                return apply(schema, *[x if type(x) in PYTHON_SCALARS else as_tensor(x) for x in operands], **attrs)
+        found = (log.interceptors and SIGNATURES.get(key)) or store(key, _learnt(schema, key[1:], attrs))
         if log.interceptors:
             pairs = zip(operands, found[1:], strict=True)
             return record(found[0], [scalar(x, how[0][0].type) if how else x for x, how in pairs])
@@ -99,24 +104,38 @@ def apply(schema: Schema, /, *operands: Any, **attrs: Any) -> Any:
     return append(log, tuple(node)) if found[0].items is None else append_several(log, tuple(node))
 
 
-def _learn(key: tuple, schema: Schema, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple:
-    """The signature of a call, then for each Python number its node and its converter."""
-    types = [x.type if isinstance(x, Tensor) else type_of((), PYTHON_SCALARS[type(x)], weak=True) for x in operands]
-    dtypes = schema.operands(*types) if schema.operands else [type_.dtype for type_ in types]
-    stays_weak = any(isinstance(x, Tensor) for x in operands) and all(type_.weak for type_ in types)
-    numbers: list[Any] = [None] * len(types)
-    for index, x in enumerate(operands):
-        if not isinstance(x, Tensor):
-            types[index] = type_of((), dtypes[index], weak=stays_weak)
-            number = signature(NUMBER, (), type=types[index], beside_array=any(type_.ndim for type_ in types))
-            numbers[index] = (number,), converter(dtypes[index])
-    return store(key, (signature(schema, tuple(types), **attrs), *numbers))
+def _learnt(schema: Schema, given: tuple[Any, ...], attrs: dict[str, Any]) -> tuple:
+    """The signature of a call on Types and classes of Python numbers, then for each number its node and converter."""
+    numbers: list[Any] = [None] * len(given)
+    if not PYTHON_SCALARS.keys().isdisjoint(given):
+        types = [_WEAK.get(x, x) for x in given]
+        dtypes = schema.operands(*types) if schema.operands else [type_.dtype for type_ in types]
+        stays_weak = Type in map(type, given) and all([type_.weak for type_ in types])  # noqa: C419
+        beside_array = any([type_.ndim for type_ in types])  # noqa: C419
+        for index, x in enumerate(given):
+            if x in PYTHON_SCALARS:
+                types[index], numbers[index] = _number(dtypes[index], stays_weak, beside_array)
+        given = tuple(types)
+    return signature(schema, given, **attrs), *numbers
+
+
+@functools.cache
+def _number(dtype: np.dtype, weak: bool, beside_array: bool) -> tuple[Type, tuple[Node, Callable[[Any], Any]]]:
+    type_ = type_of((), dtype, weak=weak)
+    return type_, ((signature(NUMBER, (), type=type_, beside_array=beside_array),), converter(dtype))
+
+
+def forget_signatures() -> None:
+    SIGNATURES.clear()
+    _stored.clear()
 
 
 def store(key: tuple, found: tuple) -> tuple:
-    if len(SIGNATURES) > MAX_SIGNATURES:
-        SIGNATURES.clear()
+    """One goes for each that comes. The number of objects then stays level, and sets off no garbage collection."""
     SIGNATURES[key] = found
+    _stored.append(key)
+    while len(_stored) > MAX_SIGNATURES:
+        SIGNATURES.pop(_stored.popleft(), None)
     return found
 
 

@@ -1,0 +1,87 @@
+"""One program on NumPy for all the flushes that differ only in their sizes.
+
+It serves code whose shapes change at every call, which would otherwise trace, optimise and plan each time.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from backends.devices import fetch
+from backends.numpy.any_size import AnySizePlan
+from backends.numpy.plan import QUIET, Undo
+from backends.settings import settings, totals
+from backends.work import Work, optimised_work, speculative_work, work_of
+from tape import collector
+from tape.cache import Cache, SeenCounter, graph_weight, shared_cache
+from tape.errors import Failure
+from tape.ir.graph import Node
+from tape.ir.outlines import Outline, outlines
+from tape.ir.polymorphism import Family, Symbols
+from tape.ir.types import HOST
+
+MEMBERS = 2  # of a family, not counting its first flush, before it gets a program
+
+_signature = itemgetter(0)
+
+
+class SharedProgram:
+    """With `careful`, its derivatives have their masks. Otherwise it fails where they would matter."""
+
+    def __init__(self, outline: Outline, held: bytes, careful: bool, symbols: Symbols) -> None:
+        with collector.paused():
+            nodes = outline.resized(symbols.sizes)
+            work, self.speculates = (work_of(nodes, held), False) if careful else speculative_work(nodes, held)
+            _refuse_others(work)
+            self.work = optimised_work(work)
+            self.plan = AnySizePlan(self.work.graph, symbols)
+
+
+def _refuse_others(work: Work) -> None:
+    for op in set(work.graph.signatures()).union([node[0] for node in work.graph.nodes]):
+        if work.jitted or any(type_.device != HOST for type_ in op.outputs):
+            raise ValueError("the work is meant for XLA")
+        if op.effect or op.schema.user_defined:
+            raise ValueError("the work must not run twice")
+
+
+class _Flushes:
+    """The flushes with one outline. Once one has needed its masks, they all get them."""
+
+    __slots__ = ("careful", "family")
+
+    def __init__(self, careful: bool = False) -> None:
+        self.careful, self.family = careful, Family[SharedProgram](MEMBERS)
+
+
+_flushes: Cache[_Flushes] = shared_cache("families of flushes")
+_seen = SeenCounter("outlines seen")
+
+
+def run_shared(
+    nodes: tuple[Node, ...], held: bytes, data: list[Any], undo: Undo
+) -> tuple[Sequence[int], Sequence[Any]] | None:
+    """The positions and data of a flush's results, if its family has a program for these sizes."""
+    # Code whose structure never repeats stops at this line, which takes a fifth of the time of the next.
+    if _seen.count(outlines(list(map(_signature, nodes))), 0) == 1:
+        return None
+    outline = Outline(nodes)
+    key, weight = (outline.key, held), graph_weight(3 * len(outline.ops))
+    flushes = _flushes.get(key) or _flushes.put(key, _Flushes(), weight)
+    found = flushes.family.admit(outline.sizes, partial(SharedProgram, outline, held, flushes.careful))
+    if found is None:
+        return None
+    program, values = found
+    work = program.work
+    inputs, donated = [fetch(data[p]) for p in work.sources], {id(data[p]) for p in work.dead}
+    results = QUIET.copy().run(program.plan.run, values, inputs, donated, undo)
+    if program.speculates and Failure in map(type, results):
+        while undo:
+            undo.pop()()
+        _flushes.put(key, _Flushes(careful=True), weight)
+        return None
+    totals.numpy_runs += 1
+    if settings.observer is not None:
+        settings.observer(nodes, None)
+    return work.results, results

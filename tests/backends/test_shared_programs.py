@@ -1,0 +1,144 @@
+"""Flushes that differ only in their sizes share one program, which is right at sizes that it has not seen."""
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+from autodiff.testing.op_inputs import _sample_reduction
+from backends import planner, shared_programs
+from tape.cache import SHARED
+from tape.recorder.log import thread
+from tape.recorder.record import apply
+from tests.gradients.reverse.test_shared_rules import PROGRAMS, SIZES, differences
+from tests.test_every_op import DRAWN
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    """For each flush that had no program of its own, whether its family's ran it."""
+    for name in ("families of flushes", "outlines seen", "flushes seen", "programs"):
+        SHARED[name].age()
+        SHARED[name].age()
+    runs = []
+
+    def run_shared(*arguments):
+        found = shared_programs.run_shared(*arguments)
+        runs.append(found is not None)
+        return found
+
+    monkeypatch.setattr(planner, "run_shared", run_shared)
+    return runs
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_gradients_are_right_at_every_new_size(name, shared):
+    f, rng = PROGRAMS[name], np.random.default_rng(0)
+    for rows, inner, columns in [*SIZES, (10, 5, 7)]:
+        x, y = rng.normal(size=(rows, inner)), rng.normal(size=(inner, columns))
+        value, (dx, dy) = ad.value_and_grad(lambda x, y: f(np, x, y), (0, 1))(x, y)
+        np.testing.assert_allclose(value, f(np, x, y), 1e-10)
+        np.testing.assert_allclose(dx, differences(lambda x: f(np, x, y), x), 1e-5, 1e-6)
+        np.testing.assert_allclose(dy, differences(lambda y: f(np, x, y), y), 1e-5, 1e-6)
+    assert shared[-1]
+
+
+def test_a_size_that_was_fixed_or_tied_at_first_may_change_later(shared):
+    gradient = ad.grad(lambda x, y: ad.sum(ad.mean(x, 0)) * ad.mean(y**2), (0, 1))
+    for rows, columns, length in [(n, 3, n) for n in range(4, 9)] + [(5, 4, 5), (6, 2, 9), (7, 5, 3), (2, 2, 2)]:
+        dx, dy = gradient(np.ones((rows, columns)), np.full(length, 2.0))
+        np.testing.assert_allclose(dx, np.full((rows, columns), 4 / rows))
+        np.testing.assert_allclose(dy, np.full(length, 4 * columns / length))
+    assert all(shared[2:])
+
+
+def test_sizes_that_were_related_by_chance_need_not_stay_so(shared):
+    gradient = ad.grad(lambda x, y, z: ad.sum(ad.concat([x, y])[1:] ** 2) + ad.mean(z), (0, 1, 2))
+    for a, b, c in [(2, 3, 5), (4, 5, 9), (3, 8, 11), (6, 4, 10), (6, 4, 3), (2, 7, 7)]:
+        dx, dy, dz = gradient(np.ones(a), np.ones(b), np.ones(c))
+        assert (dx.tolist(), dy.tolist(), dz.tolist()) == ([0] + [2] * (a - 1), [2] * b, [1 / c] * c)
+    assert all(shared[2:])
+
+
+def test_a_family_gets_its_masks_once_one_member_needs_them(shared):
+    for size in range(11, 24):
+        x = np.linspace(0.5 if size < 16 else -1, 1, size)
+        found = ad.grad(lambda x: ad.sum(ad.where(x > 0, ad.sqrt(x) * 2, 0) * 3))(x)
+        np.testing.assert_allclose(found, np.where(x > 0, 3 / np.sqrt(np.abs(x) + (x <= 0)), 0))
+    assert shared[4] and shared[-1]
+
+
+def test_an_error_spoils_only_what_depends_on_it(shared):
+    for size in range(5, 12):
+        x = ad.sin(ad.asarray(np.arange(size, dtype=float)))
+        picked, total = x[ad.argmax(x * 0) + (size if size == 11 else 0)], ad.sum(x)
+        thread.log.flush()
+        assert total.item() == pytest.approx(np.sin(np.arange(size)).sum())
+    with pytest.raises(IndexError, match="11 is out of bounds"):
+        picked.item()
+
+
+def test_a_large_buffer_is_written_in_place_by_slices_that_grow(shared):
+    x, addresses = ad.asarray(np.zeros(1 << 18)) + 0, set()
+    for size in range(2, 12):
+        x[:size] += np.ones(size)
+        addresses.add(x._array().ctypes.data)
+    assert x[:12].tolist() == [10, *range(10, -1, -1)]
+    assert sum(shared) >= 6 and len(addresses) <= 2
+
+
+class Draw:
+    """The same choices each time, at sizes that grow with `scale`."""
+
+    def __init__(self, scale):
+        self.scale, self.choices, self.values = scale, np.random.default_rng(1), np.random.default_rng(scale)
+
+    def size(self, minimum=0):
+        return minimum + self.scale + int(self.choices.integers(3))
+
+    def shape(self, min_rank=0, min_size=0):
+        return tuple(self.size(min_size) for _ in range(max(min_rank, 2)))
+
+    def choice(self, options):
+        return options[int(self.choices.integers(len(options)))]
+
+    def array(self, *shape, low=None, high=None):
+        low = (0.2 if high is None else high - 1) if low is None else low
+        return low + ((low + 1 if high is None else high) - low) * self.values.uniform(0.1, 0.9, shape)
+
+    def indices(self, size, *shape):
+        return self.values.integers(size, size=shape)
+
+
+def sample(schema, draw):
+    if schema.sample or schema.kind == "reduction":
+        return (schema.sample or _sample_reduction)(draw)
+    shape, domain = draw.shape(), [*schema.domain, *[(None, None)] * schema.arity][: schema.arity]
+    return [draw.array(*shape[i % 2 :], low=low, high=high) for i, (low, high) in enumerate(domain)], {}
+
+
+def results_and_gradients(schema, inputs, attrs):
+    tensors = [ad.asarray(x) for x in inputs]
+    sources = [x for x in tensors if x.dtype.kind in "fc"]
+    with ad.GradientTape() as tape:
+        tape.watch(sources)
+        results = apply(schema, *tensors, **attrs)
+        results = list(results) if isinstance(results, tuple) else [results]
+        loss = sum(ad.sum(ad.cos(ad.real(y))) for y in results if y.dtype.kind in "fc")
+    if schema.differentiable and sources and isinstance(loss, ad.Tensor):
+        results += tape.gradient(loss, sources, unconnected="zero")
+    return [x.numpy() for x in results]
+
+
+@pytest.mark.parametrize("name", DRAWN)
+def test_every_op_is_right_at_a_size_that_its_family_has_not_seen(name, shared, monkeypatch):
+    schema = ad.op_schema(name)
+    try:
+        for scale in (4, 2, 5):
+            results_and_gradients(schema, *sample(schema, Draw(scale)))
+    except TypeError:
+        pytest.skip("it takes no floats")
+    actual = [results_and_gradients(schema, *sample(schema, Draw(scale))) for scale in (3, 9)]
+    monkeypatch.setattr(planner, "_run_without_program", lambda *_: None)
+    for scale, found in zip((3, 9), actual, strict=True):
+        for a, b in zip(found, results_and_gradients(schema, *sample(schema, Draw(scale))), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-10, strict=True)
