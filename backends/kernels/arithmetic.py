@@ -23,20 +23,28 @@ def identity(xp: Any, x: Array, device: str | None = None) -> Array:
     return x
 
 
-@binder("Select", halves=True, passes=2)
+@binder("Select", halves=True, passes=2, any_size=True)
 def where(xp: Any, signature: Signature) -> Bound:
-    type_, (_, x, y) = signature.type, signature.inputs
-    if xp is not np or type_.kind != "f" or type_.size < 2048 or (x.ndim and y.ndim):
+    type_ = signature.type
+    if xp is not np or type_.kind != "f":
         return xp.where
     bits = np.dtype(f"i{type_.dtype.itemsize}")
 
     def masking(condition: Array, x: Array, y: Array) -> Array:
+        if condition.size + x.size + y.size < 4096:
+            return np.where(condition, x, y)
         # NumPy branches on each element. Multiplying the bits by 0 or 1 is five times faster on a ragged mask.
+        if not x.ndim:
+            condition, x, y = ~condition, y, x
+        if 8 * condition.size <= x.size and not y.ndim:  # one that broadcasts is cheap to look at, and to widen first
+            if condition.all() and np.broadcast(condition, x).shape == x.shape:
+                return x
+        factors = condition.astype(bits) if 2 * condition.size <= x.size else condition
         if not y.ndim and not y.view(bits):
-            return (x.view(bits) * condition).view(x.dtype)
-        if not x.ndim and not x.view(bits):
-            return (y.view(bits) * ~condition).view(y.dtype)
-        return np.where(condition, x, y)
+            return (x.view(bits) * factors).view(x.dtype)
+        result = (x.view(bits) ^ y.view(bits)) * factors
+        result ^= y.view(bits)
+        return result.view(x.dtype)
 
     return masking
 
@@ -76,7 +84,7 @@ def _complex_power_on_xla(xp: Any, x: Array, y: Array) -> Array:
     return xp.where((x == 0) & (y.real > 0), 0, xp.where(below, result.conj(), result))
 
 
-@binder("Pow", passes=4)
+@binder("Pow", passes=4, any_size=True)
 def power(xp: Any, signature: Signature) -> Bound:
     if not signature.type.inexact:
         return partial(_power_of_integers, xp)
@@ -85,7 +93,7 @@ def power(xp: Any, signature: Signature) -> Bound:
     return partial(_complex_power_on_xla, xp) if signature.type.kind == "c" else fastest("pow", signature)
 
 
-@binder("ScaledPow", passes=8)
+@binder("ScaledPow", passes=8, any_size=True)
 def scaled_power(xp: Any, signature: Signature) -> Bound:
     raised = power(xp, signature)
 
@@ -100,7 +108,7 @@ def scaled_power(xp: Any, signature: Signature) -> Bound:
     return function
 
 
-@binder("IntegerPow")
+@binder("IntegerPow", any_size=True)
 def integer_power(xp: Any, signature: Signature) -> Bound:
     exponent = signature.attrs["exponent"]
     if exponent == 2:

@@ -10,7 +10,7 @@ from jax import lax
 from backends.kernels import convolution_formulas as formulas
 from backends.kernels.convolution_formulas import Formula, Geometry
 from backends.kernels.windows import MAX_SLICES
-from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform
+from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, kernel
 from tape.ir.schema import Signature
 from tape.ir.types import HALVES, float32
 from tape.ops.windows import CONV, CONV_KERNEL_GRADIENT, span
@@ -74,11 +74,14 @@ def _patch_bytes(signature: Signature) -> int:
     return 2 * signature.inputs[0].nbytes * geometry.taps // math.prod(geometry.stride)
 
 
-@binder(CONV, CONV_KERNEL_GRADIENT, backend=NUMPY, passes=40, scratch=_patch_bytes)
-def on_numpy(xp: Any, signature: Signature) -> Bound:
-    return partial(
-        _conv_on_numpy if signature.schema is CONV else _gradient_on_numpy, np, geometry=_geometry(signature)
-    )
+@kernel(CONV, backend=NUMPY, passes=40, scratch=_patch_bytes)
+def conv_on_numpy(xp: Any, x: Array, w: Array, **attrs: Any) -> Array:
+    return _conv_on_numpy(np, x, w, Geometry(w.shape[:-2], **attrs))
+
+
+@kernel(CONV_KERNEL_GRADIENT, backend=NUMPY, passes=40, scratch=_patch_bytes)
+def gradient_on_numpy(xp: Any, x: Array, y: Array, **attrs: Any) -> Array:
+    return _gradient_on_numpy(np, x, y, Geometry(**attrs))
 
 
 # XLA

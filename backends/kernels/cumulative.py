@@ -8,9 +8,10 @@ import numpy as np
 from jax import lax
 from scipy.linalg import get_blas_funcs
 
-from backends.kernels.reductions import RUN
+from backends.kernels.reductions_numpy import RUN
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform, kernel
 from tape.ir.schema import Signature
+from tape.ir.types import KINDS
 from tape.ops.cumulative import CUMSUM
 
 BLOCK = 60  # not a power of two, so that the blocks' elements do not compete for the same cache lines
@@ -24,19 +25,18 @@ def prod(xp: Any, x: Array, *, axes: tuple[int, ...]) -> Array:
     return np.multiply.reduce(x, axes) if xp is np else xp.prod(x, axes)
 
 
-def _directed(scan: Bound, signature: Signature) -> Bound:
-    """A scan from the start of its axis, turned round if the signature asks for that."""
-    back = (slice(None),) * signature.attrs["axis"] + (slice(None, None, -1),)
-    return (lambda *inputs: scan(*[x[back] for x in inputs])[back]) if signature.attrs["reverse"] else scan
+def _directed(scan: Bound, *inputs: Array, axis: int, reverse: bool) -> Array:
+    """A scan from the start of its axis, turned round if that is asked for."""
+    back = (slice(None),) * axis + (slice(None, None, -1),)
+    return scan(*[x[back] for x in inputs])[back] if reverse else scan(*inputs)
 
 
-def _without_drift(scan: Bound, signature: Signature) -> Bound:
+def _without_drift(cumsum: Bound, x: Array, *, axis: int, reverse: bool) -> Array:
     """A long running sum is kept in double precision. In float32, that of three million numbers is off by 3%."""
-    dtype, length = signature.type.dtype, signature.type.shape[signature.attrs["axis"]]
-    wide = np.complex128 if signature.type.kind == "c" else np.float64
-    if signature.schema is not CUMSUM or not signature.type.inexact or dtype == wide:
-        return scan
-    return scan if type(length) is int and length <= RUN else lambda x: scan(x.astype(wide)).astype(dtype)
+    if KINDS[x.dtype] not in "fc" or (type(x.shape[axis]) is int and x.shape[axis] <= RUN):
+        return cumsum(x, axis=axis, reverse=reverse)
+    wide = x.astype(np.promote_types(x.dtype, np.float64), copy=False)
+    return cumsum(wide, axis=axis, reverse=reverse).astype(x.dtype, copy=False)
 
 
 def _slabs(x: np.ndarray, axis: int) -> np.ndarray:
@@ -59,49 +59,50 @@ def _transposed(x: np.ndarray) -> np.ndarray:
     return result
 
 
-def _steps(signature: Signature) -> Iterator[tuple[int, int]]:
+def _steps(length: int, reverse: bool) -> Iterator[tuple[int, int]]:
     """Each two neighbouring indices along the axis, in the order of the scan."""
-    indices = range(signature.type.shape[signature.attrs["axis"]])
-    return itertools.pairwise(indices[::-1] if signature.attrs["reverse"] else indices)
+    return itertools.pairwise(range(length)[:: -1 if reverse else 1])
 
 
-@binder("Cumsum", "Cumprod", backend=NUMPY, passes=6)
-def accumulate(xp: Any, signature: Signature) -> Bound:
-    ufunc, axis = np.add if signature.schema is CUMSUM else np.multiply, signature.attrs["axis"]
-
-    def by_slabs(x: np.ndarray) -> np.ndarray:
-        slabs = _slabs(x, axis)
-        for last, index in _steps(signature):
-            ufunc(slabs[last], slabs[index], out=slabs[index])
-        return _from_slabs(slabs, axis)
-
-    # `accumulate` walks one line at a time, and is not vectorised.
-    wide = signature.type.size >= WIDE * signature.type.shape[axis]
-    return _without_drift(by_slabs if wide else _directed(lambda x: ufunc.accumulate(x, axis), signature), signature)
+def _accumulated(ufunc: np.ufunc, x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
+    if x.size < WIDE * x.shape[axis]:  # `accumulate` walks one line at a time, and is not vectorised
+        return _directed(lambda x: ufunc.accumulate(x, axis), x, axis=axis, reverse=reverse)
+    slabs = _slabs(x, axis)
+    for last, index in _steps(len(slabs), reverse):
+        ufunc(slabs[last], slabs[index], out=slabs[index])
+    return _from_slabs(slabs, axis)
 
 
-@binder("LinearRecurrence", backend=NUMPY, passes=15)
-def recurrence_on_numpy(xp: Any, signature: Signature) -> Bound:
-    axis = signature.attrs["axis"]
-    length = signature.type.shape[axis]
+@kernel("Cumsum", backend=NUMPY, passes=6)
+def cumsum_on_numpy(xp: Any, x: Array, **how: Any) -> Array:
+    return _without_drift(partial(_accumulated, np.add), x, **how)
 
-    def by_slabs(factors: np.ndarray, terms: np.ndarray) -> np.ndarray:
-        factors, slabs = _slabs(factors, axis), _slabs(terms, axis)
-        for last, index in _steps(signature):
-            slabs[index] += factors[index] * slabs[last]
-        return _from_slabs(slabs, axis)
 
-    def by_lines(factors: np.ndarray, terms: np.ndarray) -> np.ndarray:
-        # Each line solves a bidiagonal system whose diagonal is one.
-        result = np.array(terms.swapaxes(axis, -1), order="C")
-        bands = np.zeros((*result.shape, 2), result.dtype)
-        np.negative(factors.swapaxes(axis, -1)[..., 1:], out=bands[..., :-1, 1])
-        solve = get_blas_funcs("tbsv", dtype=result.dtype)
-        for band, line in zip(bands.reshape(-1, length, 2), result.reshape(-1, length), strict=True):
-            line[:] = solve(1, band.T, line, lower=1, diag=1, overwrite_x=1)
-        return result.swapaxes(axis, -1)
+@kernel("Cumprod", backend=NUMPY, passes=6)
+def cumprod_on_numpy(xp: Any, x: Array, **how: Any) -> Array:
+    return _accumulated(np.multiply, x, **how)
 
-    return _directed(by_lines, signature) if 0 < signature.type.size < length * min(length, WIDE) else by_slabs
+
+@kernel("LinearRecurrence", backend=NUMPY, passes=15)
+def recurrence_on_numpy(xp: Any, factors: Array, terms: Array, *, axis: int, reverse: bool) -> Array:
+    length = terms.shape[axis]
+    if 0 < terms.size < length * min(length, WIDE):
+        return _directed(partial(_recurrence_by_lines, axis), factors, terms, axis=axis, reverse=reverse)
+    factors, slabs = _slabs(factors, axis), _slabs(terms, axis)
+    for last, index in _steps(length, reverse):
+        slabs[index] += factors[index] * slabs[last]
+    return _from_slabs(slabs, axis)
+
+
+def _recurrence_by_lines(axis: int, factors: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """Each line solves a bidiagonal system whose diagonal is one."""
+    result, length = np.array(terms.swapaxes(axis, -1), order="C"), terms.shape[axis]
+    bands = np.zeros((*result.shape, 2), result.dtype)
+    np.negative(factors.swapaxes(axis, -1)[..., 1:], out=bands[..., :-1, 1])
+    solve = get_blas_funcs("tbsv", dtype=result.dtype)
+    for band, line in zip(bands.reshape(-1, length, 2), result.reshape(-1, length), strict=True):
+        line[:] = solve(1, band.T, line, lower=1, diag=1, overwrite_x=1)
+    return result.swapaxes(axis, -1)
 
 
 def _scanned(step: Callable[..., Array], start: int, *inputs: Array, axis: int, reverse: bool) -> Array:
@@ -136,11 +137,12 @@ def _blocked_cumsum(x: Array) -> Array:
 @binder("Cumsum", "Cumprod", backend=XLA)
 def accumulate_on_xla(xp: Any, signature: Signature) -> Bound:
     type_, summing = signature.type, signature.schema is CUMSUM
-    on_cpu: Bound = partial(_scanned, *((xp.add, 0) if summing else (xp.multiply, 1)), **signature.attrs)
+    on_cpu: Bound = partial(_scanned, *((xp.add, 0) if summing else (xp.multiply, 1)))
     if summing and type_.ndim == 1 and type(type_.size) is int and type_.size > BLOCK**2:
-        on_cpu = _directed(_blocked_cumsum, signature)
+        on_cpu = partial(_directed, _blocked_cumsum)
+    on_cpu = partial(_without_drift, on_cpu) if summing else on_cpu
     return by_platform(
-        partial(lax.cumsum if summing else lax.cumprod, **signature.attrs), cpu=_without_drift(on_cpu, signature)
+        partial(lax.cumsum if summing else lax.cumprod, **signature.attrs), cpu=partial(on_cpu, **signature.attrs)
     )
 
 

@@ -70,8 +70,11 @@ def _namesake(xp: Any, signature: Signature) -> Bound:
     return reference if xp is np else like_numpy(name, reference, dtype)
 
 
-binder("Atan2", "Abs", "Sign", "Sqrt", "Exp", "Exp2", "Expm1", "Log", "Log2", "Log10", "Log1p")(_namesake)
-binder("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")(_namesake)
+for _names in (
+    ("Atan2", "Abs", "Sign", "Sqrt", "Exp", "Exp2", "Expm1", "Log", "Log2", "Log10", "Log1p"),
+    ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+):
+    binder(*_names, any_size=True)(_namesake)
 
 
 binder("SignBit")(lambda xp, signature: np.signbit if xp is np else signbit)

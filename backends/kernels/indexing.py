@@ -5,16 +5,20 @@ from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from jax import lax
 
 from backends.kernels.products import LONG
+from backends.kernels.shapes import SHARED, shared
 from backends.numpy.plan import Write
 from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, kernel, require
 from tape.ir.schema import Signature
 from tape.ops.indexing import INDEX, Key, out_of_range
 
-MANY_VALUES = 1 << 14  # from here on, preparing a faster scatter takes less time than it saves
+try:  # the loop behind `csc_array @ array`, whose public form takes longer to set up than to run, and makes a copy
+    from scipy.sparse._sparsetools import csc_matvecs
+except ImportError:
+    csc_matvecs = None
+
 CROWD, SAMPLING = 1 << 12, 16  # a long scatter that has more terms for one place adds in double precision
 
 
@@ -176,6 +180,15 @@ def _widened(x: Array) -> Array:
     return x.astype(np.promote_types(x.dtype, np.float64))
 
 
+def _add_rows(lines: np.ndarray, place: np.ndarray, values: np.ndarray) -> None:
+    """A product with a sparse matrix adds whole rows at a time, ten times faster than `np.add.at`."""
+    count, width = len(place), lines.shape[1]
+    if place.view(np.uint64).max() >= len(lines) or values.size != count * width:  # the loop checks nothing
+        raise IndexError("a scatter's indices do not fit its arrays")
+    ones = shared(1, lines.dtype, count) if count <= SHARED else np.ones(count, lines.dtype)
+    csc_matvecs(len(lines), count, width, np.arange(count + 1), place, ones, values.ravel(), lines.reshape(-1))
+
+
 def _combine_at(ufunc: np.ufunc, x: np.ndarray, key: tuple, values: Array) -> None:
     """`ufunc.at(x, key, values)`, which is itself ten times faster along one axis than along several."""
     axis = sum(type(entry) is slice for entry in key)
@@ -191,10 +204,8 @@ def _combine_at(ufunc: np.ufunc, x: np.ndarray, key: tuple, values: Array) -> No
     if axis:
         place = place.reshape(-1) + rows * np.arange(math.prod(x.shape[:axis]))[:, None]
     place, lines = place.reshape(-1), x.reshape(-1, width)
-    if ufunc is np.add and x.dtype.char in "fd" and width > 3 and values.size >= max(MANY_VALUES, x.size // 4):
-        # A product with a sparse matrix adds whole rows at a time, five times faster.
-        entries = np.ones(place.size, x.dtype), place, np.arange(place.size + 1)
-        lines += scipy.sparse.csc_array(entries, (len(lines), place.size)) @ values.reshape(-1, width)
+    if ufunc is np.add and x.dtype.char in "fd" and width > 1 and csc_matvecs is not None:
+        _add_rows(lines, place.astype(np.int64, copy=False), values)
     else:
         flat = place if width == 1 else place[:, None] * width + np.arange(width)
         ufunc.at(x.reshape(-1), flat.reshape(-1), values.reshape(-1))
@@ -211,7 +222,7 @@ def _combiner(attrs: Mapping[str, Any]) -> np.ufunc | None:
     return np.add if attrs["add"] else None
 
 
-@binder("Scatter", "ScatterExtremum", backend=NUMPY, passes=4, library=True, halves=True)
+@binder("Scatter", "ScatterExtremum", backend=NUMPY, passes=4, library=True, halves=True, any_size=True)
 def scatter_on_numpy(xp: Any, signature: Signature) -> Any:
     before, ufunc = (slice(None),) * signature.attrs["axis"], _combiner(signature.attrs)
 

@@ -8,11 +8,12 @@ import scipy.linalg
 from jax import lax
 
 from backends.kernels.linalg import adjoint, empty, lapack_binder, screened
-from backends.kernels.reductions import summing
-from backends.registry import Array, Bound, binder
+from backends.kernels.reductions_numpy import summed
+from backends.registry import Array, Bound, kernel
 from tape.ir.schema import Signature
 from tape.ir.types import complex64, complex_dtype, float32
 from tape.ops.linalg_factors import EIG, EIGH, LYAPUNOV, NORM, PINV, POLAR, QR, SVD
+from tape.ops.reductions import count
 
 SINGLE_PRECISION_SIZE = 1 << 11  # a smaller matrix takes less time than SciPy's checks of its arguments
 
@@ -123,29 +124,30 @@ def qr(xp: Any, signature: Signature) -> Bound:
     return screened(xp, partial(xp.linalg.qr, mode="complete" if complete else "reduced"))
 
 
-@binder(NORM, passes=8)
-def norm(xp: Any, signature: Signature) -> Bound:
-    axes, p, x = signature.attrs["axes"], signature.attrs["p"], signature.inputs[0]
-    every, others = range(x.ndim), [axis for axis in range(x.ndim) if axis not in axes]
-    info = np.finfo(np.promote_types(signature.operands[0], float32))
-    in_pairs = xp is not np or (x.dtype == float32 and x.size > signature.type.size << 12)  # `einsum` would lose digits
-
-    total = summing(x.shape, axes, info.dtype) if xp is np else partial(xp.sum, axis=axes)
-
-    def scaled(x: Array) -> Array:
-        sizes = xp.abs(x)
-        leading = sizes.max(axes, keepdims=True, initial=0) if p > 0 else sizes.min(axes, keepdims=True, initial=np.inf)
-        scale = xp.where((leading > 0) & (leading < np.inf), leading, 1)
-        ratios = sizes / scale
-        size = xp.sqrt(total(xp.square(ratios))) if p == 2 else total(ratios**p) ** (1 / p)
-        return size * scale.reshape(signature.type.shape)
-
-    def plain(x: Array) -> Array:
-        squares = total(xp.square(x)) if in_pairs else np.einsum(x, every, x, every, others)
-        in_range = (squares > info.tiny / info.eps**2) & (squares < info.max)
-        if xp is np:
-            return np.sqrt(squares) if (in_range.all() if others else in_range) else scaled(x)
-        return lax.cond(in_range.all(), lambda: xp.sqrt(squares), lambda: scaled(x))
-
+@kernel(NORM, passes=8)
+def norm(xp: Any, x: Array, *, axes: tuple[int, ...], p: float) -> Array:
     # XLA fuses the scaling of a small array for less than a branch costs.
-    return plain if p == 2 and (xp is np or (type(x.size) is int and x.size > 1 << 12)) else scaled
+    if p != 2 or (xp is not np and (type(x.size) is not int or x.size <= 1 << 12)):
+        return _scaled_norm(xp, x, axes, p)
+    every, others, info = range(x.ndim), [axis for axis in range(x.ndim) if axis not in axes], np.finfo(x.dtype)
+    if xp is not np or (x.dtype == float32 and count(x.shape, axes) > 1 << 12):  # `einsum` would lose digits
+        squares = _total(xp, xp.square(x), axes)
+    else:
+        squares = np.einsum(x, every, x, every, others)
+    in_range = (squares > info.tiny / info.eps**2) & (squares < info.max)
+    if xp is np:
+        return np.sqrt(squares) if (in_range.all() if others else in_range) else _scaled_norm(np, x, axes, p)
+    return lax.cond(in_range.all(), lambda: xp.sqrt(squares), lambda: _scaled_norm(xp, x, axes, p))
+
+
+def _total(xp: Any, x: Array, axes: tuple[int, ...]) -> Array:
+    return summed(x, axes) if xp is np else xp.sum(x, axes)
+
+
+def _scaled_norm(xp: Any, x: Array, axes: tuple[int, ...], p: float) -> Array:
+    sizes = xp.abs(x)
+    leading = sizes.max(axes, keepdims=True, initial=0) if p > 0 else sizes.min(axes, keepdims=True, initial=np.inf)
+    scale = xp.where((leading > 0) & (leading < np.inf), leading, 1)
+    ratios = sizes / scale
+    size = xp.sqrt(_total(xp, xp.square(ratios), axes)) if p == 2 else _total(xp, ratios**p, axes) ** (1 / p)
+    return size * scale.reshape(size.shape)

@@ -5,7 +5,7 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.kernels.reductions import FEW, LARGE, summing
+from backends.kernels.reductions_numpy import LARGE, SMALL, Axes, reduced, summed
 from backends.kernels.shapes import SHARED, shared
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, bind, binder, kernel
 from tape.ir.schema import Schema, Signature
@@ -13,16 +13,17 @@ from tape.ir.schema import signature as signature_of
 from tape.ir.types import type_of
 from tape.ops.reductions import MAX, SUM, count, kept_shape
 
-Axes = tuple[int, ...]
+MODERATE = 30  # the exponentials of numbers up to this size, and their ratios, are far inside float32's range
 
 
-@binder("Relu", halves=True)
-def relu(xp: Any, signature: Signature) -> Bound:
-    type_ = signature.type
-    zero = np.zeros((), type_.dtype)
-    if xp is np and type_.size <= SHARED:  # twice as fast as with one zero
-        zero = shared(0, type_.dtype, type_.size).reshape(type_.shape)
-    return lambda x: xp.maximum(x, zero)
+@kernel("Relu", halves=True)
+def relu(xp: Any, x: Array) -> Array:
+    shape, size = x.shape, x.size
+    if xp is not np:
+        return xp.maximum(x, np.zeros((), x.dtype))
+    while size > SHARED:  # NumPy takes four times as long with one zero as with a long row of them
+        shape, size = shape[1:], size // shape[0]
+    return np.maximum(x, shared(0, x.dtype, size).reshape(shape))
 
 
 @kernel("Sigmoid", backend=XLA)
@@ -31,10 +32,10 @@ def sigmoid(xp: Any, x: Array) -> Array:
     return xp.where(x < 0, small, 1) / (1 + small)
 
 
-@binder("Sigmoid", backend=NUMPY, passes=3)
-def expit(xp: Any, signature: Signature) -> Bound:
+@kernel("Sigmoid", backend=NUMPY, passes=3)
+def expit(xp: Any, x: Array) -> Array:
     # SciPy's is one call, but is not vectorised.
-    return scipy.special.expit if signature.type.size < 512 else lambda x: 1 / (1 + np.exp(-x))
+    return scipy.special.expit(x) if x.size < 512 else 1 / (1 + np.exp(-x))
 
 
 @kernel("SigmoidSlope", passes=6)
@@ -89,38 +90,43 @@ def gelu_slope(xp: Any, x: Array) -> Array:
     return below + xp.clip(x, -_FAR, _FAR) * bell * (1 / math.sqrt(2 * math.pi))
 
 
-@binder("BiasAdd")
+@binder("BiasAdd", any_size=True)
 def bias_add(xp: Any, signature: Signature) -> Bound:
-    after = signature.type.ndim - signature.attrs["channel_axis"] - 1
-    shape = signature.inputs[1].shape + (1,) * after
-    return (lambda x, bias: x + bias.reshape(shape)) if after else xp.add
+    after = (1,) * (signature.type.ndim - signature.attrs["channel_axis"] - 1)
+    return (lambda x, bias: x + bias.reshape(bias.shape + after)) if after else xp.add
 
 
-def _has_faster_form(xp: Any, x: Array, axes: Axes) -> bool:
-    """NumPy's plain reductions are slow over a few elements, and XLA's over many."""
-    if type(x.size) is not int or x.size < LARGE:
-        return False
-    return count(x.shape, axes) <= FEW if xp is np else count(x.shape, axes) > 128
+def _is_long(x: Array, axes: Axes) -> bool:
+    """Whether XLA's plain reduction would be slow."""
+    return type(x.size) is int and x.size >= LARGE and count(x.shape, axes) > 128
 
 
-def _reduced(xp: Any, schema: Schema, x: Array, axes: Axes) -> Array:
-    """A reduction by that op's own kernel, which picks a formula for the shape. It broadcasts against `x`."""
-    reduce = bind(signature_of(schema, (type_of(x.shape, x.dtype),), axes=axes), NUMPY if xp is np else XLA)
-    return reduce(x).reshape(kept_shape(x.shape, axes) if x.ndim > 1 else ())
+def _on_xla(schema: Schema, x: Array, axes: Axes) -> Array:
+    """A reduction by that op's own kernel, which picks a formula for the shape."""
+    return bind(signature_of(schema, (type_of(x.shape, x.dtype),), axes=axes), XLA)(x)
+
+
+def _kept(result: Array, x: Array, axes: Axes) -> Array:
+    """A reduction's result, shaped to broadcast against `x`."""
+    if len(axes) == 1:
+        return result.reshape(*x.shape[: axes[0]], 1, *x.shape[axes[0] + 1 :]) if x.ndim > 1 else result
+    return result.reshape(kept_shape(x.shape, axes))
 
 
 def _total(xp: Any, x: Array, axes: Axes) -> Array:
     """A sum that broadcasts against `x`."""
-    if _has_faster_form(xp, x, axes):
-        return _reduced(xp, SUM, x, axes)
+    if xp is np and x.size >= 256:
+        return _kept(summed(x, axes), x, axes)
+    if xp is not np and _is_long(x, axes):
+        return _kept(_on_xla(SUM, x, axes), x, axes)
     return (np.add.reduce if xp is np else xp.sum)(x, axes, keepdims=x.ndim > 1)
 
 
 def _largest(xp: Any, x: Array, axes: Axes) -> Array:
     """The same for the largest element, which is never `-inf`."""
     lowest = np.finfo(x.dtype).min
-    if _has_faster_form(xp, x, axes):
-        return xp.maximum(_reduced(xp, MAX, x, axes), lowest)
+    if x.size >= SMALL if xp is np else _is_long(x, axes):
+        return xp.maximum(_kept(reduced(np.maximum, x, axes) if xp is np else _on_xla(MAX, x, axes), x, axes), lowest)
     return (np.maximum.reduce if xp is np else xp.max)(x, axes, keepdims=x.ndim > 1, initial=lowest)
 
 
@@ -148,23 +154,21 @@ def _log_total(xp: Any, shifted: Array, axes: Axes) -> Array:
 
 def _is_moderate(x: np.ndarray) -> bool:
     """Whether the exponentials, their sums and their ratios are all in range with no shift, which saves ten calls."""
-    sizes = np.abs(x)
-    return bool(x.size) and sizes.item(sizes.argmax()) < 30
+    return bool(x.size) and x.item(x.argmax()) < MODERATE and x.item(x.argmin()) > -MODERATE
 
 
-@binder("Softmax", passes=6)
-def softmax(xp: Any, signature: Signature) -> Bound:
-    shape, axes = signature.type.shape, signature.attrs["axes"]
-    add, kept = xp is np and summing(shape, axes, signature.operands[0]), kept_shape(shape, axes)
+def _is_moderate_or_masked(x: np.ndarray) -> bool:
+    """The same, apart from elements that are `-inf`."""
+    if not x.size or not x.item(x.argmax()) < MODERATE:
+        return False
+    return x.item(x.argmin()) > -MODERATE or np.count_nonzero(x <= -MODERATE) == np.count_nonzero(x == -np.inf)
 
-    def function(x: Array) -> Array:
-        if add and _is_moderate(x):
-            terms = np.exp(x)
-            return terms / add(terms).reshape(kept)
-        terms = xp.exp(_shifted(xp, x, axes)[0])
-        return terms / xp.maximum(_total(xp, terms, axes), 1)  # the total is under 1 only if all are zero
 
-    return function
+@kernel("Softmax", passes=6)
+def softmax(xp: Any, x: Array, *, axes: Axes) -> Array:
+    terms = xp.exp(x if xp is np and _is_moderate_or_masked(x) else _shifted(xp, x, axes)[0])
+    terms /= xp.maximum(_total(xp, terms, axes), math.exp(-2 * MODERATE))  # the total is less only if all are zero
+    return terms
 
 
 @kernel("LogSoftmax", passes=12)
@@ -185,23 +189,17 @@ def cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
     return xp.sum(labels * xp.where((labels == 0) & (surprise == np.inf), 0, surprise), -1)
 
 
-@binder("SparseSoftmaxCrossEntropy", passes=9)
-def sparse_cross_entropy(xp: Any, signature: Signature) -> Bound:
-    shape, (*_, classes) = signature.type.shape, signature.inputs[0].shape
-    axes = (len(shape),)
-    add = xp is np and summing((*shape, classes), axes, signature.operands[0])
-
-    def function(logits: Array, labels: Array) -> Array:
-        if add and _is_moderate(logits):
-            terms, places = np.exp(logits, order="C"), np.arange(0, logits.size, classes).reshape(shape) + labels
-            right = terms.take(places)
-            terms.put(places, 0)
-            return np.log1p(add(terms) / right)
-        shifted = _shifted(xp, logits, axes)[0]
-        picked = shifted.reshape(labels.size, classes)[xp.arange(labels.size), labels.ravel()]
-        return xp.maximum(_log_total(xp, shifted, axes), 0).reshape(shape) - picked.reshape(shape)
-
-    return function
+@kernel("SparseSoftmaxCrossEntropy", passes=9)
+def sparse_cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
+    shape, classes, axes = labels.shape, logits.shape[-1], (labels.ndim,)
+    if xp is np and _is_moderate(logits):
+        terms, places = np.exp(logits, order="C"), np.arange(0, logits.size, classes).reshape(shape) + labels
+        right = terms.take(places)
+        terms.put(places, 0)
+        return np.log1p(summed(terms, axes) / right)
+    shifted = _shifted(xp, logits, axes)[0]
+    picked = shifted.reshape(labels.size, classes)[xp.arange(labels.size), labels.ravel()]
+    return xp.maximum(_log_total(xp, shifted, axes), 0).reshape(shape) - picked.reshape(shape)
 
 
 @kernel("Standardize", passes=8)
@@ -209,4 +207,5 @@ def standardize(xp: Any, x: Array, eps: Array) -> tuple[Array, Array]:
     axes, size = (x.ndim - 1,), x.shape[-1]
     centred = x - _total(xp, x, axes) / size
     factor = 1 / xp.sqrt(_total(xp, centred * centred, axes) / size + eps)
-    return centred * factor, factor.reshape(*x.shape[:-1], 1)
+    centred *= factor
+    return centred, factor.reshape(*x.shape[:-1], 1)

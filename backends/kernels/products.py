@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from backends.kernels.reductions import LARGE, total
+from backends.kernels.reductions import total
+from backends.kernels.reductions_numpy import LARGE
 from backends.numpy.blas_threads import on_one_thread, suits_one_thread
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform
 from tape.ir.schema import Signature
@@ -13,6 +14,7 @@ from tape.ir.types import type_of
 from tape.ops.reductions import SUM
 
 LONG, BLOCK = 1 << 16, 1 << 12  # a product with a vector this long is summed a block at a time
+SMALL_RESULT = 1 << 13  # elements. `dot` fills its result with zeros first.
 
 
 def _is_row(a: Any) -> bool:
@@ -53,7 +55,7 @@ def matmul(xp: Any, signature: Signature) -> Bound:
         return xp.multiply
     is_dot = a.ndim == b.ndim == 1 and type(a.size) is int and a.size >= LARGE and signature.type.dtype.char in "fd"
     # A matrix times a vector is fast as it is, and drifts later.
-    is_long = _drifts(a, b) and (_is_row(a) or b.ndim > 2 or a.shape[-1] > 4 * LONG)
+    is_long = _drifts(a, b) and (_is_row(a) or b.ndim > 1 or a.shape[-1] > 4 * LONG)
     if is_dot or (is_long and signature.type.size * a.shape[-1] <= a.size + b.size):  # the terms take little room
         # On a CPU, XLA adds these terms one by one. That is slower than a sum, and drifts.
         return by_platform(xp.matmul, cpu=partial(_as_sum, xp, signature.type.shape))
@@ -66,12 +68,23 @@ def matmul(xp: Any, signature: Signature) -> Bound:
     return xp.matmul
 
 
+def _direct_product(a: Any, b: Any) -> Bound | None:
+    """`dot` has half the overhead of `matmul`, which also has no fast loop for an outer product."""
+    if 1 in (a.size, b.size) and a.shape[-1] == 1:  # `dot` would take it for a scalar, and make zero times NaN zero
+        return np.multiply if a.ndim > 1 and b.ndim > 1 else None
+    if a.ndim <= 2 and b.ndim <= 2:
+        is_small = a.size * b.size <= SMALL_RESULT * a.shape[-1] ** 2
+        return np.ndarray.dot if is_small or a.shape[-1] == 1 else None
+    return np.multiply if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1 else None
+
+
 def _product_of_any_size(xp: Any, x: Array, y: Array) -> Array:
     if x.ndim > 2 and y.ndim == 2 and x.size:
         return _product_of_any_size(xp, x.reshape(-1, len(y)), y).reshape(*x.shape[:-1], y.shape[1])
     if x.shape[-1] > LONG and _drifts(x, y):
         return _in_blocks(x, y)
-    return on_one_thread(operator.matmul, x, y) if suits_one_thread(x, y) else x @ y
+    product = _direct_product(x, y) or operator.matmul
+    return on_one_thread(product, x, y) if suits_one_thread(x, y) else product(x, y)
 
 
 @binder("MatMul", backend=NUMPY, any_size=_product_of_any_size)
@@ -88,10 +101,8 @@ def _product(signature: Signature) -> Bound:
     a, b = signature.inputs
     if _drifts(a, b):
         return _in_blocks
-    if a.ndim <= 2 and b.ndim <= 2 and signature.nbytes <= 1 << 15:
-        return np.ndarray.dot  # half the overhead of `matmul`
-    if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:
-        return np.multiply
+    if product := _direct_product(a, b):
+        return product
     if a.ndim > 2 and b.ndim == 2 and a.size:  # NumPy would multiply the stack one matrix at a time
         return lambda x, y: (x.reshape(-1, a.shape[-1]) @ y).reshape(signature.type.shape)
     return operator.matmul

@@ -5,16 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from backends.kernels.shapes import SHARED, shared
+from backends.kernels.reductions_numpy import FEW, LARGE, SHORT, SMALL, by_slices, reduced, summed
+from backends.kernels.shapes import shared
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform
 from tape.ir.schema import Signature
 from tape.ir.types import Shape
 from tape.ops import count
-
-LARGE = 1 << 15  # elements
-SHORT = 256  # NumPy adds longer rows in pairs, which is more accurate than a product
-RUN = 1024  # the most numbers that are added one after another in single precision
-FEW = 9  # this many elements per result, such as a pooling window's, are combined slice by slice
 
 _UFUNCS: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "All": np.logical_and, "Any": np.logical_or}
 
@@ -29,19 +25,16 @@ def _by_slices(xp: Any, combine: np.ufunc, signature: Signature) -> Bound | None
     shape, axes = signature.inputs[0].shape, signature.attrs["axes"]
     if not (_is_large(signature) and 1 < count(shape, axes) <= FEW):
         return None
-    places = [dict(zip(axes, place, strict=True)) for place in np.ndindex(*[shape[axis] for axis in axes])]
-    keys = [tuple(place.get(axis, slice(None)) for axis in range(len(shape))) for place in places]
-    function, finish = getattr(xp, combine.__name__), np.asarray if xp is np else barrier
-    return lambda x: finish(functools.reduce(function, [x[key] for key in keys]))
+    return lambda x: barrier(by_slices(getattr(xp, combine.__name__), x, axes))
 
 
-@binder(*_UFUNCS, backend=NUMPY, passes=2)
+@binder(*_UFUNCS, backend=NUMPY, passes=2, any_size=True)
 def reduce(xp: Any, signature: Signature) -> Bound:
     ufunc, axes = _UFUNCS[signature.schema.name], signature.attrs["axes"]
     if signature.schema.selects and axes and not signature.type.ndim and signature.inputs[0].size <= 1024:
         place = np.ndarray.argmax if ufunc is np.maximum else np.ndarray.argmin  # a third of `reduce`'s overhead
         return lambda x: x.flat[place(x)]
-    return _by_slices(xp, ufunc, signature) or (lambda x: ufunc.reduce(x, axes))
+    return lambda x: reduced(ufunc, x, axes)
 
 
 @binder("All", "Any", backend=XLA)
@@ -49,59 +42,23 @@ def all_or_any(xp: Any, signature: Signature) -> Bound:
     return lambda x: getattr(xp, signature.schema.name.lower())(x, signature.attrs["axes"])
 
 
-@binder("Sum", passes=2)
+@binder("Sum", passes=2, any_size=lambda xp, x, axes: summed(x, axes))
 def total(xp: Any, signature: Signature) -> Bound:
     x, axes = signature.inputs[0], signature.attrs["axes"]
-    sliced = _by_slices(xp, np.add, signature) if len(axes) > 1 else None
     if xp is np:
-        return sliced or summing(x.shape, axes, signature.operands[0])
+        return _summing(x.shape, axes, signature.operands[0])
+    sliced = _by_slices(xp, np.add, signature) if len(axes) > 1 else None
     folded = functools.partial(_folded_sum, xp, axes) if axes and _is_large(signature) else None
     return by_platform(lambda x: xp.sum(x, axes), cpu=sliced or folded)
 
 
-def summing(shape: Shape, axes: tuple[int, ...], dtype: np.dtype) -> Bound:
-    """NumPy's sum. It starts a loop for each row, so a product with ones is from two to ten times faster."""
-    size, adjacent = count(shape, axes), axes and axes[-1] - axes[0] + 1 == len(axes)
-    before, after = (math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])) if adjacent else (0, 0)
-    if dtype.char in "fF" and size > RUN and 0 not in shape:
-        return _in_blocks(shape, axes, dtype)
-    if dtype.char not in "fd" or not before * after * size or size > (SHORT if after == 1 else SHARED):
-        return lambda x: np.add.reduce(x, axes)
-    product = _by_ones(shape, axes, dtype, before, after)
-    # A product would first copy out a view, such as a broadcast.
-    return product if math.prod(shape) <= 4096 else lambda x: product(x) if x.flags.forc else np.add.reduce(x, axes)
-
-
-def _in_blocks(shape: Shape, axes: tuple[int, ...], dtype: np.dtype) -> Bound:
-    """NumPy adds in pairs only along contiguous memory. A running sum of three million floats is off by 3%.
-
-    So short runs along the longest axis are summed first, and their totals in double precision.
-    """
-    axis, wide = max(axes, key=shape.__getitem__), np.promote_types(dtype, np.float64)
-    run = min(shape[axis], SHORT)
-    blocks, lead = shape[axis] // run, (slice(None),) * axis
-    split = (*shape[:axis], blocks, run, *shape[axis + 1 :])
-    within, is_last = summing(split, (axis + 1,), dtype), axes == tuple(range(len(shape) - len(axes), len(shape)))
-
-    def total(x: np.ndarray) -> np.ndarray:
-        if is_last and x.flags.c_contiguous:
-            return np.add.reduce(x, axes)
-        result = np.add.reduce(within(x[(*lead, slice(blocks * run))].reshape(split)), axes, wide)
-        if shape[axis] % run:
-            result = result + np.add.reduce(x[(*lead, slice(blocks * run, None))], axes, wide)
-        return result.astype(dtype)
-
-    return total
-
-
-def _by_ones(shape: Shape, axes: tuple[int, ...], dtype: np.dtype, before: int, after: int) -> Bound:
-    size = count(shape, axes)
-    ones, result = shared(1, dtype, size), tuple(size for axis, size in enumerate(shape) if axis not in axes)
-    if len(shape) <= 2 and len(axes) == 1:
-        return ones.dot if axes == (0,) else lambda x: x.dot(ones)
-    if after == 1:
-        return lambda x: x.reshape(before, size).dot(ones).reshape(result)
-    return lambda x: (ones @ x.reshape(before, size, after)).reshape(result)
+def _summing(shape: Shape, axes: tuple[int, ...], dtype: np.dtype) -> Bound:
+    """`summed`, with the choice made ahead for a small vector or matrix, whose sum takes less time than choosing."""
+    if dtype.char in "fd" and len(shape) <= 2 and len(axes) == 1 and 0 < math.prod(shape) <= SMALL:
+        if (size := shape[axes[0]]) <= SHORT:
+            ones = shared(1, dtype, size)
+            return ones.dot if axes == (0,) else lambda x: x.dot(ones)
+    return lambda x: summed(x, axes)
 
 
 def _folded_sum(xp: Any, axes: tuple[int, ...], x: Array) -> Array:
@@ -122,7 +79,7 @@ def _folded_sum(xp: Any, axes: tuple[int, ...], x: Array) -> Array:
     return xp.sum(barrier(terms[0]), axes)
 
 
-@binder("Mean", passes=3)
+@binder("Mean", passes=3, any_size=lambda xp, x, axes: summed(x, axes) / count(x.shape, axes))
 def mean(xp: Any, signature: Signature) -> Bound:
     size, add = count(signature.inputs[0].shape, signature.attrs["axes"]), total(xp, signature)
     return lambda x: add(x) / size
@@ -158,7 +115,7 @@ def _folded(xp: Any, combine: np.ufunc, signature: Signature, finish: Bound) -> 
     return function
 
 
-@binder("ArgMax", "ArgMin", passes=2)
+@binder("ArgMax", "ArgMin", passes=2, any_size=True)
 def position(xp: Any, signature: Signature) -> Bound:
     name, (axis,) = signature.schema.name.lower(), signature.attrs["axes"]
     if xp is np or signature.inputs[0].kind != "c":

@@ -1,13 +1,11 @@
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from backends.registry import Array, Bound, binder, kernel
-from tape.ir.schema import Signature
+from backends.registry import Array, kernel
 from tape.ops.windows import span
 
 MAX_SLICES = 128  # an XLA program takes a window apart slice by slice only up to this size
@@ -41,11 +39,7 @@ def _part(x: Array, axis: int, start: int, stop: int) -> Array:
     return x[(slice(None),) * axis + (slice(start, stop),)]
 
 
-@binder("Frame", passes=4)
-def frame(xp: Any, signature: Signature) -> Bound:
-    return partial(framed, xp, **signature.attrs)
-
-
+@kernel("Frame", passes=4)
 def framed(xp: Any, x: Array, *, axis: int, size: int, stride: int) -> Array:
     count, overlap = (x.shape[axis] - size) // stride + 1, -(-size // stride)
     before, after = x.shape[:axis], x.shape[axis + 1 :]

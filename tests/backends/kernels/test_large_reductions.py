@@ -1,10 +1,13 @@
 """Large reductions and products are lowered in other forms than small ones."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.special
 
 import autodiff as ad
+from backends.kernels.reductions_numpy import reduced, summed
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "min"])
@@ -76,3 +79,37 @@ def test_stretching_the_sum_of_a_long_vector_does_not_crash():
 def test_complex_numbers_are_ranked_as_numpy_ranks_them(name, backend):
     x = np.array([[1 + 1j, 1 + 2j, 1 + 2j, 0.5], [3, complex(0, np.nan), -1, np.nan], [2 - 1j, 2, 2 - 3j, 5]])
     np.testing.assert_array_equal(getattr(ad, name)(x, 1), getattr(np, name)(x, 1))
+
+
+@pytest.mark.parametrize("shape", [(300, 5), (300, 40), (20, 300), (1301, 7), (3, 1301, 3), (6, 9, 4, 9, 5), (1, 5000)])
+@pytest.mark.parametrize("layout", ["C", "F"])
+def test_numpy_reductions_over_every_set_of_axes(shape, layout):
+    x = np.asarray(np.random.default_rng(0).normal(size=shape), np.float32, layout)
+    x.flat[77] = np.nan
+    for axes in [axes for k in range(x.ndim + 1) for axes in itertools.combinations(range(x.ndim), k)]:
+        np.testing.assert_allclose(summed(x, axes), x.sum(axes, float).astype(x.dtype), atol=2e-4, strict=True)
+        flags = [(np.logical_and, x > -2), (np.logical_and, x != 0), (np.logical_or, x > 2), (np.logical_or, x > 9)]
+        for ufunc, operand in [(np.maximum, x), (np.minimum, x), (np.maximum, x > 2), *flags]:
+            np.testing.assert_array_equal(reduced(ufunc, operand, axes), ufunc.reduce(operand, axes), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_a_large_selection_with_operands_that_broadcast(dtype):
+    rng, shapes = np.random.default_rng(0), [(), (90,), (70, 1), (70, 90)]
+    for shape, *others in itertools.product(shapes, repeat=3):
+        x, y = (rng.choice(np.array([-0.0, 0, 1.5, np.nan, -np.inf], dtype), size) for size in others)
+        for condition in (rng.random(shape) < 0.5, np.ones(shape, bool)):
+            with ad.execution("numpy"):
+                found, expected = ad.where(condition, ad.asarray(x), y).numpy(), np.where(condition, x, y)
+            assert found.shape == expected.shape and found.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("left, right", [((1, 1), (1, 3)), ((3, 1), (1, 1)), ((3, 1), (1,)), ((1,), (1, 3))])
+def test_zero_times_nan_is_nan_in_a_product_with_one_element(backend, left, right):
+    for a, b in [(0.0, np.nan), (np.nan, 0.0)]:
+        assert np.isnan((ad.full(left, a) @ ad.full(right, b)).numpy()).all()
+
+
+def test_a_transposed_matrix_times_a_long_column_does_not_drift(backend):
+    a, b = (ad.asarray(np.full((100_000, columns), 0.1, np.float32)) for columns in (2, 1))
+    np.testing.assert_allclose((a.T @ b).numpy(), 1000, rtol=1e-4)
