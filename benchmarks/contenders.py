@@ -3,10 +3,16 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from benchmarks import hard_workloads, libraries, more_workloads, rough_workloads, workloads
+from benchmarks import changing_workloads, hard_workloads, libraries, more_workloads, rough_workloads, workloads
 from benchmarks.timing import Subject
 
-GROUPS = workloads.GROUPS | more_workloads.GROUPS | hard_workloads.GROUPS | rough_workloads.GROUPS
+GROUPS = (
+    workloads.GROUPS
+    | more_workloads.GROUPS
+    | hard_workloads.GROUPS
+    | rough_workloads.GROUPS
+    | changing_workloads.GROUPS
+)
 WORKLOADS = {workload.__name__: workload for group in GROUPS.values() for workload in group}
 READS_VALUES = {workload.__name__ for workload in GROUPS["dynamic"] + more_workloads.READS_VALUES}
 BEYOND_JAX = READS_VALUES | {workload.__name__ for workload in rough_workloads.WRITES_IN_PLACE}
