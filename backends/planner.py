@@ -23,8 +23,9 @@ from backends.settings import settings, totals
 from backends.shared_programs import run_shared
 from tape.cache import Cache, SeenCounter, graph_weight, shared_cache
 from tape.ir.graph import Node
-from tape.ir.schema import INPUTS, input_node
+from tape.ir.schema import INPUTS, input_node, serials
 from tape.ir.types import OPAQUE
+from tape.recorder import signature_table
 from tape.recorder.pending import Flush, Store
 
 programs: Cache[Program] = shared_cache("programs")
@@ -39,7 +40,7 @@ def execute(
     program = programs.get(flush)
     if program is None:
         nodes = _nodes_of(flush)
-        runs = _seen.count(flush, len(nodes)) - 1
+        runs = _seen.count((flush, serials(nodes)), len(nodes)) - 1
         if runs < costs.OPTIMISE_RUNS and (found := _run_without_program(nodes, flush.held, data, undo)) is not None:
             return found
         program = program_for(nodes, flush.held, partial(programs.grow, flush), runs)
@@ -60,7 +61,9 @@ def _run_without_program(
     if settings.mode == "xla" and runtime.usable:
         return None
     if (found := run_shared(nodes, held, data, undo)) is not None:
+        signature_table.drop_recent()
         return found
+    signature_table.keep_recent()
     results: list[Any] = []
     if not (_is_light(nodes) and run_unplanned(nodes, data, results)):
         return None

@@ -8,6 +8,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from backends.costs import OPTIMISE_RUNS
 from backends.devices import fetch
 from backends.numpy.any_size import AnySizePlan
 from backends.numpy.plan import QUIET, Undo
@@ -20,8 +21,6 @@ from tape.ir.graph import Node
 from tape.ir.outlines import Outline, outlines
 from tape.ir.polymorphism import Family, Symbols
 from tape.ir.types import HOST
-
-MEMBERS = 2  # of a family, not counting its first flush, before it gets a program
 
 _signature = itemgetter(0)
 
@@ -51,8 +50,10 @@ class _Flushes:
 
     __slots__ = ("careful", "family")
 
-    def __init__(self, careful: bool = False) -> None:
-        self.careful, self.family = careful, Family[SharedProgram](MEMBERS)
+    def __init__(self, outline: Outline, careful: bool = False) -> None:
+        # Ops that repeat share their rules and kernels even without a program, which then takes longer to pay.
+        repeats = len(outline.nodes) / len(set(outlines(outline.ops)))
+        self.careful, self.family = careful, Family[SharedProgram](min(max(2, int(2 * repeats)), OPTIMISE_RUNS))
 
 
 _flushes: Cache[_Flushes] = shared_cache("families of flushes")
@@ -68,7 +69,7 @@ def run_shared(
         return None
     outline = Outline(nodes)
     key, weight = (outline.key, held), graph_weight(3 * len(outline.ops))
-    flushes = _flushes.get(key) or _flushes.put(key, _Flushes(), weight)
+    flushes = _flushes.get(key) or _flushes.put(key, _Flushes(outline), weight)
     found = flushes.family.admit(outline.sizes, partial(SharedProgram, outline, held, flushes.careful))
     if found is None:
         return None
@@ -79,7 +80,7 @@ def run_shared(
     if program.speculates and Failure in map(type, results):
         while undo:
             undo.pop()()
-        _flushes.put(key, _Flushes(careful=True), weight)
+        _flushes.put(key, _Flushes(outline, careful=True), weight)
         return None
     totals.numpy_runs += 1
     if settings.observer is not None:

@@ -8,7 +8,7 @@ import gc
 import weakref
 
 from tape.cache import SHARED
-from tape.recorder.record import forget_signatures
+from tape.recorder import signature_table
 
 RETIRED_BYTES = 16 << 20  # that age the caches by one generation
 _retired: list[int] = []  # a finaliser may interrupt anything, so it only adds to this
@@ -23,7 +23,7 @@ def retire_with(owner: object, nbytes: int) -> None:
 
 
 def _age_caches() -> None:
-    forget_signatures()
+    signature_table.clear()
     for cache in SHARED.values():
         cache.age()
-    gc.collect()  # a signature and what is cached on it refer to each other
+    gc.collect()  # a signature's traced rules may refer to it

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from itertools import count
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -22,7 +22,8 @@ from tape.ir.validation import Validate
 T = TypeVar("T")
 Kind = Literal["elementwise", "reduction", "movement", "other"]
 LIGHT_WRITE, LIGHT_RESULT, LIGHT_OPERAND = 1 << 19, 1 << 20, 1 << 20  # bytes. With no plan, a write copies.
-_dtype = attrgetter("dtype")
+_dtype, _serial, _signature = attrgetter("dtype"), attrgetter("serial"), itemgetter(0)
+_new_serial = count().__next__
 Bounds = tuple[float | None, float | None]
 
 
@@ -176,12 +177,14 @@ class Signature:
         "outline",
         "outputs",
         "schema",
+        "serial",
         "sizes",
         "type",
     )  # fmt: skip
 
     def __init__(self, schema: Schema, inputs: tuple[Type, ...], attrs: dict[str, Any], result: Any) -> None:
         self.schema, self.inputs, self.attrs = schema, inputs, attrs
+        self.serial = _new_serial()
         self.type: Any = result  # a Type, or a tuple of them
         self.outputs: tuple[Type, ...] = result if isinstance(result, tuple) else (result,)
         self.operands = tuple(schema.operands(*inputs) if schema.operands else map(_dtype, inputs))
@@ -244,6 +247,11 @@ def _common_device(schema: Schema, inputs: tuple[Type, ...]) -> str:
                 raise ValueError(f"{schema.name} got tensors on {devices}. Move one with x.to_device(...).")
             device = type_.device
     return device
+
+
+def serials(nodes: Sequence[Node]) -> int:
+    """To go with the hash of some nodes. That comes from addresses, which new signatures take over from dead ones."""
+    return sum(map(_serial, map(_signature, nodes)))
 
 
 def _item(index: int, type_: Type) -> Signature:

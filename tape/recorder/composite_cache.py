@@ -12,7 +12,8 @@ import numpy as np
 
 from tape.ir.schema import INPUTS, NUMBER
 from tape.recorder.log import Log, thread
-from tape.recorder.record import append, store
+from tape.recorder.record import append
+from tape.recorder.signature_table import store
 from tape.recorder.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -10,7 +10,7 @@ from typing import Any
 
 from tape.cache import Cache, SeenCounter, graph_weight, shared_cache
 from tape.ir.graph import Node
-from tape.ir.schema import INPUT, NUMBER, SCALAR
+from tape.ir.schema import INPUT, NUMBER, SCALAR, serials
 from tape.recorder.buffer import NodeBuffer
 from tape.recorder.value import Handle, Value
 
@@ -57,7 +57,11 @@ def span_of(start: int, nodes: tuple[Node, ...]) -> Span:
     found = _spans.get(key)
     if found is not None and found.nodes == nodes and found.start == start:
         return found
-    if len(nodes) > 4 and all(map(_light, map(_signature, nodes))) and _seen.count(key, len(nodes)) == 1:
+    if (
+        len(nodes) > 4
+        and all(map(_light, map(_signature, nodes)))
+        and _seen.count((key, serials(nodes)), len(nodes)) == 1
+    ):
         return Span(start, nodes, recurring=False)
     return _spans.put(key, Span(start, nodes, recurring=True), graph_weight(len(nodes)))
 

@@ -21,6 +21,7 @@ from tape.recorder import layout, threads
 from tape.recorder.interceptors import Inspector, Interceptor, Substituter
 from tape.recorder.listeners import Listener, span_of
 from tape.recorder.pending import PendingOps
+from tape.recorder.signature_table import SIGNATURES
 from tape.recorder.value import EPOCH_SIZE, Handle, Value, entry_node, new_epoch
 
 NODE_BUDGET = 16_384  # a longer log is flushed
@@ -28,8 +29,6 @@ BYTE_BUDGET = 64 << 20  # and so is one that alone keeps this many bytes of inpu
 SHARING_NODES = 128  # past this length, uses of one Python number share an input
 LONG_NODES = 512  # past this length, Python's garbage collector is slowed down
 POLLS = 700  # how often a read asks whether a device is done, before it sleeps
-
-SIGNATURES: dict[tuple, Any] = {}  # the recorder's table, from a call's types and attrs to its signature
 
 _new = object.__new__
 
@@ -52,7 +51,9 @@ class Log(PendingOps):
         self.max_span = math.inf  # the least of the listeners' limits on a span's length
         self.phase: Any = None  # where the user's code was at the last budget flush
         self.interceptors: tuple[Interceptor, ...] = ()
-        self.signatures = SIGNATURES  # empty while there are interceptors, so that the fast paths all miss
+        self.signatures: dict[tuple, Any] = (
+            SIGNATURES  # empty while there are interceptors, so that the fast paths all miss
+        )
         self.thread = threading.current_thread()
         self.lock = threading.RLock()
         self.long = False  # it is past LONG_NODES

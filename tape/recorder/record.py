@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,13 +15,10 @@ from tape.ir.graph import Node
 from tape.ir.schema import NUMBER, Schema, Signature, signature
 from tape.ir.types import PYTHON_SCALARS, Type, type_of
 from tape.recorder.interceptors import Interceptor
-from tape.recorder.log import SIGNATURES, Log, thread
+from tape.recorder.log import Log, thread
+from tape.recorder.signature_table import SIGNATURES, store
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value
-
-MAX_SIGNATURES = 8192
-
-_stored: deque[tuple] = deque()  # the keys of SIGNATURES, oldest first
 
 _new = object.__new__
 _WEAK = {kind: type_of((), dtype, weak=True) for kind, dtype in PYTHON_SCALARS.items()}
@@ -123,20 +119,6 @@ def _learnt(schema: Schema, given: tuple[Any, ...], attrs: dict[str, Any]) -> tu
 def _number(dtype: np.dtype, weak: bool, beside_array: bool) -> tuple[Type, tuple[Node, Callable[[Any], Any]]]:
     type_ = type_of((), dtype, weak=weak)
     return type_, ((signature(NUMBER, (), type=type_, beside_array=beside_array),), converter(dtype))
-
-
-def forget_signatures() -> None:
-    SIGNATURES.clear()
-    _stored.clear()
-
-
-def store(key: tuple, found: tuple) -> tuple:
-    """One goes for each that comes. The number of objects then stays level, and sets off no garbage collection."""
-    SIGNATURES[key] = found
-    _stored.append(key)
-    while len(_stored) > MAX_SIGNATURES:
-        SIGNATURES.pop(_stored.popleft(), None)
-    return found
 
 
 @functools.cache

@@ -59,7 +59,7 @@ def test_the_pieces_of_a_loop_that_the_budget_cuts_repeat(monkeypatch):
 
 
 def test_shapes_that_never_come_back_are_forgotten(monkeypatch):
-    monkeypatch.setattr("tape.recorder.record.MAX_SIGNATURES", 200)
+    monkeypatch.setattr("tape.recorder.signature_table.MAX_SIGNATURES", 200)
     for cache in [x for x in gc.get_objects() if type(x) is Cache]:
         monkeypatch.setattr(cache, "_capacity", min(cache._capacity, max(cache._capacity // 50, 100)))
     gradient, blocks = ad.grad(lambda x: ad.sum(ad.sin(x) * x)), []
