@@ -16,6 +16,7 @@ from gradients.flat_points import NEVER
 from gradients.masks import Masked
 from gradients.registry import RULES, Op, Rule, is_built_in
 from gradients.rule_checks import checked, missing_rule, takes_one
+from gradients.stationary_points import has_origin
 from tape import ops
 from tape.errors import GradientError
 from tape.ir import schema
@@ -25,6 +26,7 @@ from tape.ir.schema import Signature
 from tape.ir.types import HALVES, Type
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE
 from tape.ops.masks import MASK
+from tape.ops.singularities import STATIONARY
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of
 from tape.sweep import MASKED, NOTHING, PLAIN, Cotangent, Wanted, result_wants
@@ -35,6 +37,7 @@ MASKS = 2  # and an op before it in its span would use that
 STEEP = 4  # see `flat_points.is_steep`
 NARROW = 8  # it gives cotangents in half precision
 REFUSES = 16  # its rule raises for the wanted inputs, and must do so only if a cotangent reaches it
+ORIGIN = 32  # see `stationary_points.has_origin`
 
 _CONTROL = (SCAN, COND, WHILE, CHECKPOINT, CUSTOM_GRADIENT)  # their rules take masks through their graphs themselves
 
@@ -109,7 +112,8 @@ class Derivative:
             except GradientError:
                 traits = REFUSES
         traits += self.selects * (SELECTS + MASKS * (MASKED in wanted or bool(signature.graphs)))
-        traits += STEEP * flat_points.is_steep(signature)
+        traits += STEEP * (flat_points.is_steep(signature) or signature.schema is STATIONARY)
+        traits += ORIGIN * has_origin(signature)
         traits += NARROW * any(t.dtype in HALVES for t in compress(signature.inputs, wanted))
         self.uses[wanted] = Use(reads, result_wants(self, wanted), traits)
         return self.uses[wanted]

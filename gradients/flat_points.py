@@ -24,7 +24,7 @@ from tape.ops.elementwise import CBRT, HYPOT
 from tape.ops.linalg_factors import NORM
 from tape.ops.masks import REPLACE
 from tape.ops.products import MATMUL
-from tape.ops.singularities import TAYLOR_REMAINDER
+from tape.ops.singularities import STATIONARY, TAYLOR_REMAINDER
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 from tape.sweep import Equation, Name, Wanted, useful
@@ -43,6 +43,11 @@ def is_steep(op: Signature) -> bool:
     return any(each.schema.domain or each.schema in (HYPOT, NORM) for each in _ops_in(op) if each.differentiable)
 
 
+def is_linear_in(op: Signature, varied: Sequence[int]) -> bool:
+    linear = op.schema.linear
+    return linear is True or any(set(varied) <= set(group) for group in linear or ())
+
+
 def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Name, int]:
     """The case of each equation that has one, by the name of its first result.
 
@@ -57,6 +62,7 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
     differentiated = {
         inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE and len(set(inputs)) == 1
     }
+    differentiated |= useful(equations, [inputs[2] for d, inputs, _ in equations if d.signature.schema is STATIONARY])
     magnitudes = {outputs[0] for d, _, outputs in equations if d.signature.schema is ABS}
     origins: dict[Name, Any] = {}  # for a linear function of some values, a name for the set of those
     sets: dict[frozenset, Name] = {}
@@ -64,8 +70,7 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
     for (derivative, inputs, outputs), wanted in active:
         op, varied = derivative.signature, [index for index, level in enumerate(wanted) if level]
         found = frozenset([origins.get(inputs[index], inputs[index]) for index in varied])
-        linear = op.schema.linear
-        if linear is True or any(set(varied) <= set(group) for group in linear or ()):
+        if is_linear_in(op, varied):
             origins[outputs[0]] = sets.setdefault(found, outputs[0]) if len(found) > 1 else next(iter(found))
         if outside == NEVER and before_steep.isdisjoint(outputs):
             continue

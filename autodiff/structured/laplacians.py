@@ -20,6 +20,7 @@ from autodiff.transforms.jacobians import trace_call
 from gradients.activity import active_nodes
 from gradients.concrete_trace import staged
 from gradients.flags import spread
+from gradients.stationary_points import has_origin
 from tape import ops
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import ITEM, Signature
@@ -132,7 +133,11 @@ def _op_jets(signature: Signature, values: Sequence[Tensor], jets: Sequence[_Jet
         """For each result, its derivatives from the first to this order."""
         return [x for series in expand(op, list(zip(values, tangents, strict=True)), order) for x in series[1:]]
 
-    carried = along([jet and jet.laplacian for jet in jets], 1)
+    if has_origin(signature):  # a length's slope at the origin is good for first derivatives only
+        curves = [(x, None, jet and jet.laplacian) for x, jet in zip(values, jets, strict=True)]
+        carried = [series[2] for series in expand(op, curves, 2)]
+    else:
+        carried = along([jet and jet.laplacian for jet in jets], 1)
     base = _common_base(signature, jets)
     if base is not None:
         pairs = zip(values, jets, strict=True)

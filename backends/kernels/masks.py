@@ -30,7 +30,7 @@ def _not_finite() -> FloatingPointError:
     return FloatingPointError("a derivative that was computed without its masks is not finite")
 
 
-@binder(REQUIRE_FINITE, halves=True)
+@binder(REQUIRE_FINITE, halves=True, any_size=True)
 def require_finite(xp: Any, op: Signature) -> Bound:
     def by_elements(x: Array) -> Array:
         require(xp, xp.isfinite(x), _not_finite)

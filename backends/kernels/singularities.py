@@ -1,7 +1,10 @@
 from typing import Any
 
-from backends.registry import Array, kernel
-from tape.ops.singularities import TAYLOR_REMAINDER, UNKNOWN_SLOPE
+from backends.kernels.linalg_ties import first
+from backends.registry import Array, binder, kernel
+from tape.ops.singularities import STATIONARY, TAYLOR_REMAINDER, UNKNOWN_SLOPE
+
+binder(STATIONARY, halves=True)(first)
 
 
 @kernel(TAYLOR_REMAINDER)

@@ -12,7 +12,7 @@ from tape.ops.arithmetic import ADD, CAST, STOP_GRADIENT
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, SCAN
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
 from tape.ops.shapes import BROADCAST
-from tape.ops.singularities import KINK
+from tape.ops.singularities import KINK, STATIONARY
 from tape.recorder.record import IDENTITY
 from tape.recorder.tracing import CONSTANT, constant_attrs
 
@@ -81,13 +81,18 @@ def _cast(simplifier: Simplifier, node: Node) -> int | None:
     return simplifier.op(SLICE_UPDATE, zeros, values, *operands[2:], **update.attrs)
 
 
+def _unmarked(simplifier: Simplifier, node: Node) -> int:
+    return simplifier.shaped(BROADCAST, node[1], node[0].type.shape)
+
+
 def _scan(simplifier: Simplifier, node: Node) -> None:
     simplifier.scans = True
 
 
 _REWRITES: dict[Schema, Callable[[Simplifier, Node], Any]] = {
     IDENTITY: lambda simplifier, node: node[1],
-    KINK: lambda simplifier, node: simplifier.shaped(BROADCAST, node[1], node[0].type.shape),
+    KINK: _unmarked,
+    STATIONARY: _unmarked,
     CAST: _cast,
     STOP_GRADIENT: lambda simplifier, node: node[1],
     CHECKPOINT: lambda simplifier, node: node[1:],

@@ -7,6 +7,7 @@ other way, from forward rules to reverse ones.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -19,8 +20,10 @@ from gradients.masks import Masked, as_mask, masked
 from gradients.registry import JVP_RULES
 from gradients.reverse.tape import masked_pull_back
 from gradients.rule_checks import rule_line
+from gradients.stationary_points import marked_tangent
 from tape import ops
 from tape.errors import GradientError, TraceError
+from tape.ops.powers import LENGTHS
 from tape.recorder.record import record
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of, replay, trace
@@ -67,6 +70,9 @@ def _masked_tangents(
     derivative: Derivative, values: Sequence[Tensor], given: Sequence[Tangent], masks: Sequence[Tensor | None]
 ) -> list[Tangent]:
     pairs = [Masked(t, mask) if isinstance(t, Tensor) else t for t, mask in zip(given, masks, strict=True)]
+    if derivative.signature.schema in LENGTHS and not derivative.is_users:
+        marked = partial(marked_tangent, derivative.signature, values[: len(given)])
+        pairs = [x._replace(value=marked(i, x.value)) if type(x) is Masked else x for i, x in enumerate(pairs)]
     results = _tangents(derivative, values, pairs)
     if not derivative.is_users and type(pairs[0]) is Masked and results[0]:
         results[0] = Masked(root_tangent(derivative.signature, values, given, results[0].value), results[0].mask)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
-from gradients.derivative import MASKS, NARROW, SELECTS, STEEP, unmasked
+from gradients.derivative import MASKS, NARROW, ORIGIN, SELECTS, STEEP, unmasked
 from gradients.flags import spread
 from gradients.flat_points import NEVER, classify
 from gradients.masked_rules import through_function
@@ -15,6 +15,7 @@ from gradients.masks import Masked
 from gradients.registry import is_built_in
 from gradients.reverse.active_span import ActiveSpan
 from gradients.reverse.shared_rules import borrowed_vjp
+from gradients.stationary_points import Marks
 from gradients.two_forms import required_finite
 from tape import ops
 from tape.cache import Cache, shared_cache
@@ -24,7 +25,7 @@ from tape.ir.schema import CALL, Signature, input_node, signature
 from tape.ir.types import HALVES, Type, float32
 from tape.ops.arithmetic import ADD, CAST
 from tape.recorder.log import thread
-from tape.recorder.replay import REPLAY
+from tape.recorder.replay import REPLAY, Replay, unobserved
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of
 from tape.recorder.value import EPOCH_SIZE
@@ -138,7 +139,7 @@ class BackwardPass(Resizable):
         return other
 
     def emit(self, emitter: CallEmitter, arguments: Sequence[Any]) -> list[Any]:
-        careful = self.may_repair and not (emitter.concrete or emitter.speculates)
+        careful = not (emitter.concrete or emitter.speculates) and (self.may_repair or bool(self.traits & ORIGIN))
         if emitter.concrete or not self.emitted or not self.pure:
             self.emitted = True
             return self._gradients(emitter, arguments, careful)
@@ -291,7 +292,7 @@ def _add_widely(emitter: SymbolicEmitter, a: Any, b: Any) -> Any:
 class _Careful(_Arithmetic):
     """The algebra with masks and flat points, and with users' rules, which run on Tensors."""
 
-    __slots__ = ("outside",)
+    __slots__ = ("marks", "outside")
 
     def __init__(self, emitter: CallEmitter, traits: int, outside: int = NEVER) -> None:
         super().__init__(emitter, traits)
@@ -299,6 +300,9 @@ class _Careful(_Arithmetic):
 
     def prepare(self, saved: dict[Any, Any], active: Sequence[tuple[Equation, Wanted]]) -> None:
         self.saved, self.flat = saved, classify(active, self.outside) if self.traits & STEEP or self.outside else {}
+        # A pass that users' rules interrupt is not kept, so it matters only whether this one is differentiated.
+        wants_marks = self.traits & ORIGIN and not (isinstance(self.emitter, Replay) and unobserved())
+        self.marks = Marks(self.emitter, saved, active) if wants_marks else None
 
     def seed(self, value: Any, mask: Any) -> Cotangent:
         return value, mask
@@ -306,7 +310,10 @@ class _Careful(_Arithmetic):
     def vjp(self, equation: Equation, wanted: Wanted, cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
         derivative, inputs, outputs = equation
         if derivative.pure:
-            return super().vjp(equation, wanted, cotangents)
+            found = super().vjp(equation, wanted, cotangents)
+            if self.marks is None or outputs[0] not in self.marks.wanted:
+                return found
+            return self.marks.applied(equation, cotangents[0] and self.total(cotangents[0][0]), found)
         flat = self.flat.get(outputs[0], NEVER) if self.flat else NEVER
         values = [Tensor(self.saved[name]._value) for name in (*inputs, *outputs)] if derivative.rule else []
         cotangents = [c and Masked(self.total(c[0]), self.total(c[1])) for c in cotangents]

@@ -25,7 +25,7 @@ from tape.recorder.tracing import graph_of
 
 __all__ = ["pow"]
 
-_LENGTHS = (ABS, HYPOT, NORM)
+LENGTHS = (ABS, HYPOT, NORM)
 MAX_DEPTH = 4  # how many scalings, casts and reshapes may lie between a length and its power
 
 _WHOLE_POWERS = {exponent: unary(INTEGER_POW, exponent=exponent) for exponent in range(-4, 5)}
@@ -76,12 +76,12 @@ def _without_root(x: Tensor, power: int, depth: int) -> Tensor | None:
         return None
     op, *positions = log.nodes[value.position]
     schema: Schema = op.schema
-    if schema not in (*_LENGTHS, CAST, RESHAPE, MUL, DIV) or op.attrs.get("p", 2) != 2:
+    if schema not in (*LENGTHS, CAST, RESHAPE, MUL, DIV) or op.attrs.get("p", 2) != 2:
         return None
     operands = [Tensor(log.values[position]) for position in positions]
     if not any(y.type.inexact for y in operands):
         return None
-    if schema in _LENGTHS:
+    if schema in LENGTHS:
         parts = [real(operands[0]), imag(operands[0])] if operands[0].type.kind == "c" else operands
         first, *others = [part * part if power == 2 else part for part in parts]
         return sum_(first, op.attrs["axes"]) if schema is NORM else first + others[0] if others else first
@@ -106,6 +106,6 @@ class _Squarer:
 def with_smooth_squares(graph: Graph) -> Graph:
     """A graph in which `r * r` is treated as `r ** 2` is, and so is a square whose length had been computed already."""
     schemas = {node[0].schema for node in graph.body}
-    if schemas.isdisjoint(_LENGTHS) or schemas.isdisjoint((MUL, INTEGER_POW)):
+    if schemas.isdisjoint(LENGTHS) or schemas.isdisjoint((MUL, INTEGER_POW)):
         return graph
     return graph_of(lambda *inputs: graph.emit(_Squarer(), inputs), graph.input_types)

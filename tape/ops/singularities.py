@@ -62,3 +62,22 @@ UNKNOWN_SLOPE = Schema(
     validate=lambda inputs, *_: need(inputs[0].inexact and inputs[1].kind == "b", "it takes floats and their flags"),
     sample=lambda draw: ([draw.array(*(shape := draw.shape())), draw.indices(1, *shape) > 0], {}),
 )
+
+
+def _sample_stationary(draw: Draw) -> tuple[list[Any], dict[str, Any]]:
+    shape = draw.shape()
+    return [draw.array(*shape), draw.array(*shape), draw.array(*shape), draw.indices(1, *shape) > 0], {}
+
+
+# `(slope, tangent, x, origin)`: its first input, a part of the derivative of a length of `x`. Its own derivative is
+# unknown at the origin, if the tangent of `x` is zero there and moves. See `gradients.stationary_points`.
+STATIONARY = Schema(
+    "StationaryMarker",
+    lambda slope, *others: slope.with_shape(broadcast_shapes(slope.shape, *[x.shape for x in others])),
+    kind="elementwise",
+    arity=4,
+    linear=[(0,)],
+    exact=True,
+    validate=lambda inputs, *_: need(inputs[3].kind == "b", "its last input must be flags"),
+    sample=_sample_stationary,
+)

@@ -1,0 +1,80 @@
+"""Lengths of something that touches zero with no slope: their curvature is right or NaN, and nothing else is spoilt."""
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+from backends.settings import settings
+from tests.gradients.test_flat_points import ZERO, hessians
+
+FIRST, norm = np.array([1.0, 0]), ad.linalg.norm
+
+
+def curvatures(f):
+    """The second derivative at zero by the first of two unknowns, in each way."""
+    slope = ad.jit(ad.grad(f))
+    slope(ZERO)
+    found = [
+        *[hessian[0, 0] for hessian in hessians(f, ZERO)],
+        ad.jvp(slope, (ZERO,), (FIRST,))[1][0],
+        ad.grad(lambda x: slope(x)[0])(ZERO)[0],
+        ad.vmap(ad.hvp(f))(ZERO[None], FIRST[None])[0, 0],
+        ad.laplacian(lambda t: f(t * FIRST))(0.0),
+        ad.derivatives(f, 2)(ZERO, FIRST)[2],
+        ad.sparse_hessian(f)(ZERO).toarray()[0, 0],
+    ]
+    return np.array(list(map(float, found)))
+
+
+TOUCHING = {  # a function, and its curvature
+    "norm": (lambda d: norm(d**2), 2),
+    "abs": (lambda d: ad.sum(ad.abs(d * d)), 2),
+    "hypot": (lambda d: ad.hypot(1 - ad.cos(d[0]), d[1] ** 2), 1),
+    "modulus": (lambda d: ad.abs(1j * (ad.exp(d[0]) - 1 - d[0])), 1),
+    "std": (lambda d: ad.std(d**2), 1),
+    "checkpoint": (lambda d: ad.checkpoint(norm)(d**2), 2),
+    "scan": (lambda d: ad.scan(lambda total, x: (total + ad.abs(x * x), None), 0.0, d)[0], 2),
+}
+
+
+@pytest.mark.parametrize("name", TOUCHING)
+def test_the_curvature_of_a_length_that_touches_zero_is_right_or_nan(name):
+    f, expected = TOUCHING[name]
+    with ad.execution("numpy"):
+        found = curvatures(f)
+        assert np.all(np.isnan(found) | np.isclose(found, expected))
+        assert ad.grad(f)(ZERO).tolist() == [0, 0] and ad.jvp(f, (ZERO,), (FIRST,))[1] == 0
+
+
+def test_that_holds_at_higher_orders():
+    f = lambda d: ad.abs(d**4)
+    assert ad.derivatives(f, 3)(0.0)[3] == 0
+    for fourth in (ad.derivatives(f, 4)(0.0)[4], ad.grad(ad.grad(ad.grad(ad.grad(f))))(0.0)):
+        assert np.isnan(fourth.item()) or fourth == 24
+
+
+def test_it_spoils_only_its_own_entries(backend):
+    f = lambda d: ad.sum(ad.abs(d * d + FIRST))
+    for hessian in (ad.jit(ad.hessian(f))(ZERO), ad.jit(ad.jacobian(ad.grad(f), mode="reverse"))(ZERO)):
+        assert hessian[0].tolist() == [2, 0] and hessian[1, 0] == 0 and hessian[1, 1] != 0
+
+
+def test_a_distance_that_stays_zero_has_no_curvature():
+    def energy(w, pairs=...):
+        features = ad.tanh(np.array([[1.0, 2], [3, 1], [1, 2]]) / 4 * ad.exp(w))
+        return ad.sum(ad.exp(-norm(features[:, None] - features, axis=-1)[pairs]))
+
+    with ad.execution("numpy"):
+        expected = ad.hessian(energy)(ZERO, np.add.outer(range(3), range(3)) % 2 == 1)[0, 0].item()
+        np.testing.assert_allclose(curvatures(energy), expected)
+
+
+def test_a_kink_of_abs_after_a_curve_keeps_its_convention():
+    assert ad.hessian(lambda d: ad.sum(ad.abs(ad.expm1(d))))(ZERO).tolist() == [[0, 0], [0, 0]]
+
+
+def test_a_first_derivative_does_not_compute_the_tangent(monkeypatch):
+    programs = []
+    monkeypatch.setattr(settings, "observer", lambda nodes, program: programs.append(program))
+    ad.jit(ad.grad(lambda w: ad.sum(ad.abs(ad.tanh(np.ones((3, 2)) @ w)))))(ZERO)
+    assert sum(op.schema.name == "MatMul" for op in programs[-1].graph.pruned().signatures()) == 2
