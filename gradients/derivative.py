@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -201,16 +202,19 @@ class Derivative:
         signature = self.signature
         arrived: list[Any] = list(compress(given, op.arrived))
         is_masked = all(mask is not None for mask in arrived) and (self.needs_mask or wants_masks)
+        inputs = op.inputs
         if is_masked and self._sums_over_results():
             op.inputs = tuple(
                 masks.finite_outside(x, self.read_by(arrived, index, x)) if self._may_be_zeroed(index) else x
                 for index, x in enumerate(op.inputs)
             )
             op.outputs = tuple(map(masks.finite_outside, op.outputs, given))
-        if flat == NEVER or signature.graphs:
-            gradients = self._run(op, grads)
-        else:
-            gradients = flat_points.gradients(signature, op, grads[0], flat, self._run)
+        gradients: list[Any] = self._run_flat(op, grads, flat)
+        if is_masked and masks.is_bilinear(signature) and sum(op.needs) == 1:  # else a gradient is as large as a copy
+            index = op.needs.index(True)
+            product = partial(self._gradient_of_product, op, index, flat)
+            zeroed, factor = gradients[index], inputs[1 - index]
+            gradients[index] = masks.with_other_forms(zeroed, product, grads[0], arrived[0], factor)
         results: list[Masked | None] = []
         for index, x in enumerate(gradients):
             if x is None or not is_masked:
@@ -222,6 +226,16 @@ class Derivative:
                 flags = self.read_by(arrived, index, x)
                 results.append(Masked(masks.masked(x, flags) if self.needs_mask else x, masks.as_mask(flags, x.type)))
         return results
+
+    def _run_flat(self, op: Op, grads: Sequence[Tensor], flat: int) -> list[Tensor | None]:
+        if flat == NEVER or self.signature.graphs:
+            return self._run(op, grads)
+        return flat_points.gradients(self.signature, op, grads[0], flat, self._run)
+
+    def _gradient_of_product(self, op: Op, index: int, flat: int, grad: Tensor, factor: Tensor) -> Any:
+        """For a bilinear op: the gradient of one input, if the other is `factor`."""
+        op.inputs = (factor, op.inputs[1]) if index else (op.inputs[0], factor)
+        return self._run_flat(op, [grad], flat)[index]
 
     def _sums_over_results(self) -> bool:
         """Whether the rule can add up terms from selected and other results, as for a weight that a batch shares.

@@ -46,12 +46,17 @@ def moved_mask(op: Signature, inputs: Sequence[Tensor], given: Mapping[int, Tens
 
 def applied(op: Signature, inputs: Sequence[Tensor], given: Mapping[int, Tensor]) -> Any:
     """An op on inputs that have these masks. In a product, a NaN that meets only zeros stays out of the sums."""
-    inputs, derivative = list(inputs), derivative_of(op)
-    if op.schema.kind == "other" and op.schema.linear == [(0,), (1,)] and len(given) == 1 and not derivative.is_users:
-        ((index, mask),) = given.items()
-        met = derivative.paired(1 - index, masks.as_mask(mask != 0, op.inputs[index]), ops.filled(1, op.type))
-        inputs[1 - index] = masks.finite_outside(inputs[1 - index], met)
-    return record(op, inputs)
+    derivative = derivative_of(op)
+    if not masks.is_bilinear(op) or len(given) != 1 or derivative.is_users:
+        return record(op, inputs)
+    ((index, mask),) = given.items()
+    x, factor = inputs[index], inputs[1 - index]
+
+    def product(x: Tensor, factor: Tensor) -> Tensor:
+        return record(op, [factor, x] if index else [x, factor])
+
+    met = derivative.paired(1 - index, masks.as_mask(mask != 0, op.inputs[index]), ops.filled(1, op.type))
+    return masks.with_other_forms(product(x, masks.finite_outside(factor, met)), product, x, mask, factor)
 
 
 def reached_results(op: Signature, given: Mapping[int, Tensor]) -> list[Tensor]:

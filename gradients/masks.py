@@ -6,17 +6,20 @@ there may be infinite or NaN, so each op that multiplies by a slope zeroes its r
 everything is selected.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from math import inf, nan
 from typing import NamedTuple
 
 from tape import ops
 from tape.ir.dependence import Groups, Prefix, Reads, Window
 from tape.ir.schema import Signature
 from tape.ir.types import Shape, Type
-from tape.ops.masks import MASK
+from tape.ops.masks import MASK, MASKED_PRODUCT
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
+
+LOPSIDED = 4  # a factor that is this many times the size of the rest of its product is not copied for each example
 
 
 class Masked(NamedTuple):
@@ -54,6 +57,34 @@ def finite_outside(x: Tensor, mask: Tensor | None) -> Tensor:
         if mask is None or not x.type.inexact
         else apply(MASK, x, (mask if mask.type.kind == "b" else mask != 0) | ops.isfinite(x))
     )
+
+
+def is_bilinear(op: Signature) -> bool:
+    return op.schema.kind == "other" and op.schema.linear == [(0,), (1,)]
+
+
+def with_other_forms(
+    zeroed: Tensor, product: Callable[[Tensor, Tensor], Tensor], x: Tensor, selected: Tensor, factor: Tensor
+) -> Tensor:
+    """`zeroed` is `product(x, factor)`, with the factor made finite where it meets nothing that is selected in `x`.
+
+    If the factor is large, this adds a form for `vmap` to choose, in which the mask does not change the factor. All
+    that is not finite is taken out of it, and each result counts the infinities and NaNs that it would have met.
+    """
+    sizes = factor.size, x.size, zeroed.size
+    if not factor.type.inexact or any(type(size) is not int for size in sizes) or sizes[0] <= LOPSIDED * sum(sizes[1:]):
+        return zeroed
+    x, factor, selected = ops.stop_gradient(x), ops.stop_gradient(factor), selected != 0
+    finite = ops.isfinite(factor)
+    met = ops.abs(product(as_mask(selected, x.type), as_mask(~finite, factor.type)))
+    if zeroed.type.kind == "c":
+        counted = ops.where(met > 0.5, nan, product(x, ops.where(finite, factor, 0)))
+    else:  # infinite terms give an infinite sum if they all have one sign
+        signs = ops.where(ops.isinf(factor), ops.sign(factor), 0)
+        balance = product(ops.sign(x), signs)
+        rest = ops.where(met > 0.5, ops.where(ops.abs(balance) + 0.5 >= met, balance * inf, nan), 0)
+        counted = product(x, ops.where(finite, factor, signs)) + rest
+    return apply(MASKED_PRODUCT, zeroed, counted, product(x, factor), selected, finite, shared=False)
 
 
 def as_mask(flags: Tensor, type_: Type) -> Tensor:

@@ -43,7 +43,13 @@ def cube_root(x, y):
     return ad.implicit(lambda z, p: z**3 - p, np.cbrt, linear_solver=divided)(1 + x * x + y * y)
 
 
-# An op that holds a graph is checked through a function that records it.
+def selected_rows(x, y):
+    matrix = ad.cos(y * np.arange(81.0).reshape(9, 9))
+    slopes = ad.grad(lambda v, chosen: ad.sum(ad.where(chosen, ad.sin(matrix @ v), 0)))
+    return ad.vmap(slopes)(ad.sin(x[:2, :1] * np.arange(9)), np.arange(18).reshape(2, 9) % 2 == 0)[:, 0]
+
+
+# An op that holds a graph, or whose inputs must agree, is checked through a function that records it.
 THROUGH = {
     "Scan": scanned,
     "If": ad.jit(branched),
@@ -56,6 +62,7 @@ THROUGH = {
     "IntegralMarker": lambda x, y: integrate.quad(lambda t: ad.exp(t * ad.sin(y[0])), *ad.sin(x[:, 0]))[0],
     "Checkpoint": ad.checkpoint(lambda x, y: ad.tanh(x * y) * y),
     "CustomGradient": lambda x, y: cube(x * y),
+    "MaskedProduct": selected_rows,
 }
 
 

@@ -22,7 +22,7 @@ from tape.ir.types import Shape, float64, int64, type_of
 from tape.ops.arithmetic import WHERE
 from tape.ops.control import AFTER
 from tape.ops.indexing import GATHER, SCATTER, SLICE, SLICE_UPDATE
-from tape.ops.masks import MASK, REPLACE
+from tape.ops.masks import MASK, MASKED_PRODUCT, REPLACE
 from tape.ops.singularities import KINK, STATIONARY
 from tape.recorder.record import record
 from tape.recorder.tracing import graph_of
@@ -36,7 +36,13 @@ def through(signature: Signature, given: Given, look: Look) -> list[Sets | None]
     schema, shape = signature.schema, signature.outputs[0].shape
     if schema is AFTER:
         return [given[0]]
-    if schema in (KINK, MASK, REPLACE, STATIONARY):  # their other inputs only say where the first is not to be trusted
+    if schema in (
+        KINK,
+        MASK,
+        MASKED_PRODUCT,
+        REPLACE,
+        STATIONARY,
+    ):  # their other inputs only say where the first is not to be trusted
         return [union(given[:1], shape)]
     if schema is WHERE and (mask := look(0)) is not None:
         return [_selected(mask, given[1:], shape)]

@@ -10,10 +10,10 @@ from backends.registry import Array, Bound, barrier, binder, kernel, require
 from tape.ir.schema import Signature, signature
 from tape.ir.types import HALVES, bool_, type_of
 from tape.ops.arithmetic import WHERE
-from tape.ops.masks import MASK, REPLACE, REQUIRE_FINITE
+from tape.ops.masks import MASK, MASKED_PRODUCT, REPLACE, REQUIRE_FINITE
 
 
-@binder(MASK, halves=True, passes=3)
+@binder(MASK, halves=True, passes=3, any_size=True)
 def mask(xp: Any, op: Signature) -> Bound:
     x, counts = op.inputs
     select = where(xp, signature(WHERE, (type_of(counts.shape, bool_), x, type_of((), x.dtype))))
@@ -24,6 +24,11 @@ def mask(xp: Any, op: Signature) -> Bound:
 @kernel(REPLACE, passes=3)
 def replace(xp: Any, x: Array, y: Array) -> Array:
     return xp.where(xp.isfinite(x), x, y).astype(x.dtype)
+
+
+@kernel(MASKED_PRODUCT, halves=True)
+def masked_product(xp: Any, *inputs: Array, shared: bool) -> Array:
+    return inputs[1 if shared else 0]
 
 
 def _not_finite() -> FloatingPointError:

@@ -11,6 +11,7 @@ from tape.ir.types import HALVES, HOST
 from tape.ops.arithmetic import ADD, CAST, STOP_GRADIENT
 from tape.ops.control import CHECKPOINT, CUSTOM_GRADIENT, SCAN
 from tape.ops.indexing import SCATTER, SLICE_UPDATE
+from tape.ops.masks import MASKED_PRODUCT
 from tape.ops.shapes import BROADCAST
 from tape.ops.singularities import KINK, STATIONARY
 from tape.recorder.record import IDENTITY
@@ -85,6 +86,11 @@ def _unmarked(simplifier: Simplifier, node: Node) -> int:
     return simplifier.shaped(BROADCAST, node[1], node[0].type.shape)
 
 
+def _masked_product(simplifier: Simplifier, node: Node) -> int | None:
+    """A program that speculates chooses later."""
+    return node[1] if not node[0].attrs["shared"] else None if simplifier.speculates else node[2]
+
+
 def _scan(simplifier: Simplifier, node: Node) -> None:
     simplifier.scans = True
 
@@ -93,6 +99,7 @@ _REWRITES: dict[Schema, Callable[[Simplifier, Node], Any]] = {
     IDENTITY: lambda simplifier, node: node[1],
     KINK: _unmarked,
     STATIONARY: _unmarked,
+    MASKED_PRODUCT: _masked_product,
     CAST: _cast,
     STOP_GRADIENT: lambda simplifier, node: node[1],
     CHECKPOINT: lambda simplifier, node: node[1:],

@@ -16,11 +16,12 @@ from tape.ir.graph import Graph, Node, extract
 from tape.ir.schema import ITEM, TO_DEVICE, Schema, Signature, signature
 from tape.ir.types import HOST
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE
-from tape.ops.masks import MASK, REPLACE, REQUIRE_FINITE
+from tape.ops.masks import MASK, MASKED_PRODUCT, REPLACE, REQUIRE_FINITE
 from tape.ops.shapes import BROADCAST
 from tape.recorder.record import IDENTITY
 
 _UNREPAIRED = Schema("Unrepaired", lambda x: x, listed=False)  # stands for a repair between the two halves of the pass
+_REPAIRS = {MASK: 0, REPLACE: 0, MASKED_PRODUCT: 2}  # each with the operand that it repairs
 _CONTROL = (SCAN, COND, WHILE)
 
 
@@ -39,20 +40,20 @@ def is_on_host(nodes: Sequence[Node]) -> bool:
 
 class Speculation(NamedTuple):
     graph: Graph | None  # None if there is nothing to leave out, or if the program must not run twice
-    must_redo: bool = False  # it must not, but a backward pass in it has left its masks out already
+    must_redo: bool = False  # it must not, but a backward pass in it or a product has been written for speculating
 
 
 def without_repairs(graph: Graph) -> Speculation:
     """The graph with checks in place of its repairs."""
     ops = set(graph.signatures())
     schemas = {op.schema for op in ops}
-    has_repairs, has_checks = MASK in schemas or REPLACE in schemas, REQUIRE_FINITE in schemas
+    has_repairs, has_checks = not schemas.isdisjoint(_REPAIRS), REQUIRE_FINITE in schemas
     if not (has_repairs or has_checks):
         return Speculation(None)
     for op in ops:
         leaves_host = op.schema is TO_DEVICE or any(type_.device != HOST for type_ in op.outputs)
         if op.effect or (op.schema.user_defined and calls_back(op)) or leaves_host:
-            return Speculation(None, has_checks)
+            return Speculation(None, has_checks or MASKED_PRODUCT in schemas)
     if not has_repairs:
         return Speculation(graph)
     lean = _stripped(graph)
@@ -98,7 +99,7 @@ def _narrowed(op: Signature, results: set[int]) -> tuple[Signature, list[int], l
 
 
 def _stripped(graph: Graph) -> Graph:
-    if not any(op.schema in (MASK, REPLACE) or op.graphs for op in {node[0] for node in graph.body}):
+    if not any(op.schema in _REPAIRS or op.graphs for op in {node[0] for node in graph.body}):
         return graph
     nodes, used = list(graph.nodes), set(graph.outputs)
     items: dict[int, list[int]] = {}  # of each op with several results, the Item nodes that are used
@@ -110,8 +111,8 @@ def _stripped(graph: Graph) -> Graph:
             nodes[position] = signature(IDENTITY, (op.type,)), nodes[operands[0]][1 + op.attrs["index"]]
         elif op.schema is ITEM:
             items.setdefault(operands[0], []).append(position)
-        elif op.schema in (MASK, REPLACE):
-            nodes[position] = signature(_UNREPAIRED, (op.type,)), operands[0]
+        elif op.schema in _REPAIRS:
+            nodes[position] = signature(_UNREPAIRED, (op.type,)), operands[_REPAIRS[op.schema]]
         elif op.schema in _CONTROL:
             indices = {item: nodes[item][0].attrs["index"] for item in items[position]}
             narrow, inputs, kept = _narrowed(op, set(indices.values()))

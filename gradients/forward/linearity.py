@@ -9,7 +9,7 @@ from tape.ir.graph import Graph
 from tape.ir.schema import ITEM, Signature
 from tape.ir.types import PYTHON_SCALARS
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN
-from tape.ops.masks import MASK, REPLACE
+from tape.ops.masks import MASK, MASKED_PRODUCT, REPLACE
 from tape.ops.singularities import KINK, STATIONARY
 from tape.recorder.tensor import Tensor, on_host
 from tape.recorder.tracing import CONSTANT
@@ -52,7 +52,7 @@ class _Roles:
             return roles[0][signature.attrs["index"]]
         if signature.schema in (CHECKPOINT, CUSTOM_GRADIENT):
             return roles
-        if signature.schema in (KINK, MASK, REPLACE, STATIONARY):
+        if signature.schema in (KINK, MASK, MASKED_PRODUCT, REPLACE, STATIONARY):
             return roles[0]
         if LINEAR in roles and signature.schema is COND and roles[0] in (ZERO, FIXED):
             return list(map(_joined, *[branch.emit(self, roles[1:]) for branch in signature.graphs]))

@@ -12,3 +12,8 @@ def mask(op: Op, grad: Tensor) -> tuple[Tensor, None]:
 @register_gradient("ReplaceNonFinite")
 def replace(op: Op, grad: Tensor) -> tuple[Tensor, None]:
     return grad, None
+
+
+@register_gradient("MaskedProduct")
+def masked_product(op: Op, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return grad, None, None, None, None

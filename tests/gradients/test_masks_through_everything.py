@@ -1,5 +1,7 @@
 """What was not selected contributes zero through every op and transform, in every mode and order."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -144,6 +146,33 @@ def test_the_zeros_of_a_jacobian_are_structural(mode, on_numpy):
     ]:
         assert ad.jacobian(f, mode=mode)(x).tolist() == np.array(expected).tolist()
     assert ad.hessian(lambda x: ad.sum(x**1.5))(x).tolist() == np.diag([inf, 0.375, 0.1875]).tolist()
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_the_jacobian_of_a_product_with_a_large_matrix_is_the_matrix_whatever_it_holds(mode, backend):
+    matrix = np.random.default_rng(0).choice([1, -2, 0, np.inf, -np.inf, np.nan], (12, 12))
+    np.testing.assert_array_equal(ad.jacobian(lambda x: matrix @ -x, mode=mode)(np.ones(12)), -matrix)
+
+
+def test_each_example_meets_only_the_infinities_that_it_selects(backend):
+    draw = np.random.default_rng(0).choice
+    matrix = draw([1, -2, np.inf, -np.inf, np.nan], (12, 12), p=[0.4, 0.4, 0.09, 0.09, 0.02])
+    chosen, weights = draw([True, False], (20, 12)), draw([-1.0, 0, 1, 2], (20, 12))
+    slopes = ad.vmap(ad.grad(lambda x, c, w: ad.sum(ad.where(c, w * (matrix @ x), 0))), (None, 0, 0))
+    with np.errstate(invalid="ignore"):
+        expected = np.where(chosen[..., None], weights[..., None] * matrix, 0).sum(1)
+    np.testing.assert_array_equal(slopes(np.ones(12), chosen, weights), expected)
+
+
+@pytest.mark.parametrize("transform", [ad.jacobian, lambda f: ad.jacobian(f, mode="forward"), ad.hessian])
+def test_an_infinite_entry_does_not_copy_a_matrix_for_each_row(transform, on_numpy):
+    matrix, x = ad.ones((200, 200)), np.arange(200.0)
+    f = lambda x: ad.sin(matrix @ ad.sqrt(x))
+    tracemalloc.start()
+    found = transform((lambda x: ad.sum(f(x))) if transform is ad.hessian else f)(x).numpy()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.isfinite(found[1:, 1:]).all() and not np.isfinite(found[0, 0]) and peak < 40 * found.nbytes
 
 
 def test_a_sparse_jacobian_with_an_infinite_entry(on_numpy):
