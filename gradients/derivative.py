@@ -176,7 +176,7 @@ class Derivative:
             op.masks, op.needs_masks, op.flat_points = given, [level == MASKED for level in wanted], flat
             results = [x if x is None or type(x) is Masked else Masked(x) for x in self.rule(op, *grads)]
         elif self.selects or signature.schema.kind == "movement":
-            results = self._by_moving(op, grads[0], given[0], MASKED in wanted)
+            results = self._by_moving(op, grads[0], given[0], MASKED in wanted, flat)
         else:
             results = self._by_dependence(op, grads, given, MASKED in wanted, flat)
         pairs: list[tuple[int, Cotangent]] = []
@@ -186,14 +186,17 @@ class Derivative:
                 pairs.append((index, (self._fit(x.value, type_), mask)))
         return pairs
 
-    def _by_moving(self, op: Op, grad: Tensor, mask: Tensor | None, wants_masks: bool) -> list[Masked | None]:
+    def _by_moving(
+        self, op: Op, grad: Tensor, mask: Tensor | None, wants_masks: bool, flat: int
+    ) -> list[Masked | None]:
         """A rule that only moves its cotangent or leaves parts out does the same to the mask."""
         moved: Sequence[Tensor | None] = [None] * len(op.inputs)
         if wants_masks and (mask is not None or self.selects):
             mask = ops.filled(1, self.signature.type) if mask is None else mask
             # A backend may leave a Mask op out, which would be wrong for a mask itself.
             moved = [ops.where(op.inputs[1] != 0, mask, 0), None] if op.name == MASK.name else self._run(op, [mask])
-        return [None if x is None else Masked(x, m) for x, m in zip(self._run(op, [grad]), moved, strict=True)]
+        gradients = self._run_flat(op, [grad], flat)
+        return [None if x is None else Masked(x, m) for x, m in zip(gradients, moved, strict=True)]
 
     def _by_dependence(
         self, op: Op, grads: Sequence[Tensor], given: Sequence[Tensor | None], wants_masks: bool, flat: int

@@ -1,25 +1,28 @@
 """Points where a product is exactly flat, so that an infinite slope after it does no harm.
 
 `sqrt(sum(d ** 2))` at `d = 0` is the usual case: the root's slope is infinite, the square's is zero, and the chain rule
-gives NaN where a norm has the gradient 0. There are three cases in which the backward pass may take that term for zero:
+gives NaN where a norm has the gradient 0. There are four cases in which the backward pass may take that term for zero:
 
 - SCALED: a product with one factor exactly zero does not depend on the other factor, such as a length scale.
 - EVEN: also a product of two zeros, if it is a square or two linear functions of the same values. What follows is then
   even, so its derivative is zero if it has one. Any two zeros will do unless a root steeper than `sqrt` follows, as in
   `cbrt(x * x * x)`.
 - MAGNITUDE: `abs(d) ** p` is even for any `p`, and flat if that is above 1, as in a Minkowski distance.
+- BOUNDED: a value that has just reached a fixed bound of `maximum`, `minimum` or `clip`, as in `sqrt(maximum(s, 0))`.
+  It either turns back there or is held at the bound on one side, so again a derivative is zero if there is one.
 
 This is no selection, and starts no mask: an infinite slope before the square still gives NaN, as in `sqrt(x) ** 2`, and
 so does curvature through such a point.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from gradients.registry import Op, Rule
 from tape import ops
 from tape.ir.schema import Signature
-from tape.ops.arithmetic import ABS, DIV, INTEGER_POW, MUL, POW, SCALED_POW, SQRT
+from tape.ops.arithmetic import ABS, CLIP, DIV, INTEGER_POW, MAXIMUM, MINIMUM, MUL, POW, SCALED_POW, SQRT
 from tape.ops.elementwise import CBRT, HYPOT
 from tape.ops.linalg_factors import NORM
 from tape.ops.masks import REPLACE
@@ -29,9 +32,10 @@ from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 from tape.sweep import Equation, Name, Wanted, useful
 
-NEVER, SCALED, EVEN, MAGNITUDE = 0, 1, 2, 3
+NEVER, SCALED, EVEN, MAGNITUDE, BOUNDED = range(5)
 
 _PRODUCTS, _ANY_ROOT = (MUL, DIV, MATMUL), (CBRT, POW, SCALED_POW)
+_BOUNDS = (MAXIMUM, MINIMUM, CLIP)
 
 
 def _ops_in(op: Signature) -> list[Signature]:
@@ -63,6 +67,7 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
         inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE and len(set(inputs)) == 1
     }
     differentiated |= useful(equations, [inputs[2] for d, inputs, _ in equations if d.signature.schema is STATIONARY])
+    before_repair = useful(equations, [inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE])
     magnitudes = {outputs[0] for d, _, outputs in equations if d.signature.schema is ABS}
     origins: dict[Name, Any] = {}  # for a linear function of some values, a name for the set of those
     sets: dict[frozenset, Name] = {}
@@ -86,6 +91,8 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
             cases[outputs[0]] = MAGNITUDE if inputs[0] in magnitudes else EVEN
         elif op.schema is TAYLOR_REMAINDER and op.attrs["even"] and inputs[0] not in differentiated:
             cases[outputs[0]] = MAGNITUDE  # what stands for such a power at the origin: see `tape.ops.powers`
+        elif op.schema in _BOUNDS and len(varied) == 1 and outputs[0] not in before_repair:
+            cases[outputs[0]] = BOUNDED
     return cases
 
 
@@ -98,6 +105,8 @@ def _is_zero(op: Signature, x: Tensor, index: int) -> Tensor:
 
 def _flat(op: Signature, values: Sequence[Tensor], needs: Sequence[bool], case: int, index: int) -> Tensor | None:
     """Where the result is flat in this input. It reads only values that the op's rule reads too."""
+    if case == BOUNDED:
+        return reduce(ops.bitwise_or, [values[index] == values[other] for other, need in enumerate(needs) if not need])
     if op.schema is TAYLOR_REMAINDER:
         return values[0] == 0
     if op.schema is INTEGER_POW:
@@ -124,7 +133,7 @@ def gradients(signature: Signature, op: Op, grad: Tensor, case: int, rule: Rule)
         op.inputs = tuple(apply(REPLACE, x, x) if need else x for x, need in zip(op.inputs, op.needs, strict=True))
     results = rule(op, [grad])
     for index, x in enumerate(results):
-        if x is not None and (flat := _flat(signature, values, op.needs, case, index)) is not None:
+        if x is not None and op.needs[index] and (flat := _flat(signature, values, op.needs, case, index)) is not None:
             repaired = (
                 rule(op, [ops.where(flat, 0, grad)])[index] if signature.schema is MATMUL else ops.where(flat, 0, x)
             )

@@ -39,6 +39,8 @@ SQUARES = {
     "modulus": lambda d: ad.sum(ad.abs(d) ** 2),
     "checkpoint": ad.checkpoint(lambda d: d @ d),
     "scan": lambda d: ad.scan(lambda total, x: (total + x * x, None), 0.0, d)[0],
+    "expanded": lambda d: ad.maximum((d + 1) @ (d + 1) - 2 * ad.sum(d + 1) + 2, 0),
+    "expanded and clipped": lambda d: ad.clip((d + 1) @ (d + 1) - 2 * ad.sum(d + 1) + 2, 0, 9),
     "square of a square": lambda d: (d @ d) ** 2,
 }
 
