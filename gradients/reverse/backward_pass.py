@@ -7,7 +7,7 @@ from functools import partial
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
-from gradients.derivative import MASKS, NARROW, ORIGIN, SELECTS, STEEP, unmasked
+from gradients.derivative import MASKS, NARROW, ORIGIN, SELECTS, STEEP, Derivative, TracedVjp, unmasked
 from gradients.flags import spread
 from gradients.flat_points import NEVER, classify
 from gradients.masked_rules import through_function
@@ -146,7 +146,7 @@ class BackwardPass(Resizable):
         if careful not in self.graphs:
             builder = Builder([input_node(emitter.type(argument)) for argument in arguments])
             self.graphs[careful] = builder.graph(self._gradients(builder, range(len(arguments)), careful)).pruned()
-        return self.graphs[careful].emit(emitter, arguments)
+        return emitter.call(self.graphs[careful], arguments)
 
     def _gradients(self, emitter: CallEmitter, arguments: Sequence[Any], careful: bool) -> list[Any]:
         arithmetic = (_Careful if careful or not self.pure else _Arithmetic)(emitter, self.traits)
@@ -212,11 +212,15 @@ class _Arithmetic:
     cotangents of half precision, in float32, and their own type.
     """
 
-    __slots__ = ("add", "call", "emitter", "flat", "saved", "traits")
+    __slots__ = ("add", "borrows", "call", "emitter", "flat", "saved", "traits")
 
     def __init__(self, emitter: CallEmitter, traits: int) -> None:
         self.emitter: Any = emitter
         self.traits, self.call = traits, emitter.call
+        # A graph that is kept gets each op's own rule, so that it does not depend on what ran before.
+        self.borrows = emitter.concrete or (
+            isinstance(emitter, Replay) and not (thread.log.tracing or thread.log.interceptors)
+        )
         self.flat: dict[Any, int] | None = None  # the cases of `flat_points`, if this is careful
         self.add: Callable[[Any, Any], Any] = (
             emitter.plus if emitter.concrete else partial(_add_widely if traits & NARROW else _add, emitter)
@@ -234,17 +238,18 @@ class _Arithmetic:
             grad = cotangents[0][0]
             given = [self.total(grad) if type(grad) is list else grad]
             traced = derivative.vjps.get(wanted)
-            if traced is None and self.emitter.concrete and (borrowed := borrowed_vjp(derivative, wanted)):
-                (traced, symbols), values = borrowed
-                call = partial(self.emitter.call_polymorphic, symbols, values)
-            graph, reads, places = traced or derivative.plain_vjp(wanted)
+            if traced is None:
+                traced, call = self._rule(derivative, unmasked(wanted), (PLAIN,), NEVER)
+                if derivative.vjps:  # it has graphs of its own by now
+                    derivative.plain_vjp(wanted)
         else:
             arrived = tuple([NOTHING if c is None else PLAIN if c[1] is None else MASKED for c in cotangents])
             given = [self.total(x) for c in cotangents if c for x in c if x is not None]
             if self.flat is None:
-                graph, reads, places = derivative.traced_vjp(unmasked(wanted), arrived)
+                traced, call = self._rule(derivative, unmasked(wanted), arrived, NEVER)
             else:
-                graph, reads, places = derivative.traced_vjp(wanted, arrived, self.flat.get(outputs[0], NEVER))
+                traced, call = self._rule(derivative, wanted, arrived, self.flat.get(outputs[0], NEVER))
+        graph, reads, places = traced
         if reads:
             names, saved, arguments = (*inputs, *outputs), self.saved, []
             for index in reads:
@@ -254,6 +259,16 @@ class _Arithmetic:
         for index, grad, mask in places:
             gradients.append((index, (results[grad], None if mask is None else results[mask])))
         return gradients
+
+    def _rule(self, derivative: Derivative, *form: Any) -> tuple[TracedVjp, Callable[..., list[Any]]]:
+        """An op's traced rule, and what to call its graph with. An op at new sizes borrows its family's."""
+        borrowed = borrowed_vjp(derivative, form) if self.borrows else None
+        if borrowed is None:
+            return derivative.traced_vjp(*form), self.call
+        shared, values = borrowed
+        if self.emitter.concrete:
+            return shared.traced, partial(self.emitter.call_polymorphic, shared.symbols, values)
+        return shared.traced, partial(shared.recorded, values)
 
     def total(self, terms: Any, type_: Type | None = None) -> Any:
         """A cotangent as one value."""

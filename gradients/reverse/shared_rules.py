@@ -3,19 +3,44 @@
 Tracing a rule takes twenty times as long as running it on small arrays, so an op at new sizes avoids it.
 """
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
 
-from gradients.derivative import Derivative, TracedVjp, Use
+from gradients.derivative import Derivative, Use
 from tape.cache import Cache, shared_cache
+from tape.ir.graph import Graph
 from tape.ir.outlines import outline, resized
 from tape.ir.polymorphism import Family, Symbols, Values
+from tape.ir.schema import signature
+from tape.recorder.replay import REPLAY
+from tape.recorder.tensor import Tensor
 from tape.sweep import Wanted
 
 MEMBERS = 4  # of a family, before its rule is traced with symbols
 MAX_RUNS = 8  # of a borrowed graph. An op that runs more often, as in a loop, is worth a graph of its own.
 
+
+class SharedVjp:
+    """A rule that is traced with symbols for the sizes."""
+
+    def __init__(self, member: Derivative, form: tuple[Any, ...], symbols: Symbols) -> None:
+        op = resized(member.signature, symbols.sizes)
+        self.symbols, self.traced = symbols, Derivative(op, member.rule).traced_vjp(*form)
+
+    @cached_property
+    def _types_and_attrs(self) -> Callable[..., Any]:
+        return self.symbols.function(tuple([(node[0].inputs, node[0].attrs) for node in self.traced.graph.body]))
+
+    def recorded(self, values: Values, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """Record its graph at these sizes."""
+        pairs = zip(graph.body, self._types_and_attrs(*values), strict=True)
+        body = [(signature(op.schema, types, **attrs), *operands) for (op, *operands), (types, attrs) in pairs]
+        return REPLAY.call(Graph([*graph.nodes[: graph.arity], *body], graph.arity, graph.outputs), arguments)
+
+
 _uses: Cache[Use] = shared_cache("uses of outlines", 4000)
-_families: Cache[Family[tuple[TracedVjp, Symbols]]] = shared_cache("families of rules", 1000)
+_families: Cache[Family[SharedVjp]] = shared_cache("families of rules", 1000)
 
 
 def shared_use(derivative: Derivative, wanted: Wanted) -> Use:
@@ -27,17 +52,12 @@ def shared_use(derivative: Derivative, wanted: Wanted) -> Use:
     return use
 
 
-def borrowed_vjp(derivative: Derivative, wanted: Wanted) -> tuple[tuple[TracedVjp, Symbols], Values] | None:
-    """As `derivative.plain_vjp`, with symbols for the sizes, if the op's family has that and the op is still new."""
+def borrowed_vjp(derivative: Derivative, form: tuple[Any, ...]) -> tuple[SharedVjp, Values] | None:
+    """In place of `derivative.traced_vjp(*form)`, if the op is still new and its family has that."""
     derivative.borrowings += 1
-    if derivative.borrowings > MAX_RUNS or derivative.vjps:
-        return None
     op = derivative.signature
-    key = (outline(op), wanted, derivative.version)
+    if derivative.borrowings > MAX_RUNS or derivative.vjps or op.graphs:
+        return None
+    key = (outline(op), form, derivative.version)
     family = _families.get(key) or _families.put(key, Family(MEMBERS))
-    return family.admit(op.sizes, partial(_traced, derivative, wanted))
-
-
-def _traced(derivative: Derivative, wanted: Wanted, symbols: Symbols) -> tuple[TracedVjp, Symbols]:
-    op = resized(derivative.signature, symbols.sizes)
-    return Derivative(op, derivative.rule).plain_vjp(wanted), symbols
+    return family.admit(op.sizes, partial(SharedVjp, derivative, form))

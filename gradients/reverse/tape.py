@@ -21,7 +21,7 @@ from tape.recorder.listeners import Span
 from tape.recorder.listening import Listening
 from tape.recorder.log import thread
 from tape.recorder.record import identity
-from tape.recorder.replay import REPLAY, Replay, call, call_as_one, fresh, unobserved
+from tape.recorder.replay import FEW_OPS, REPLAY, Replay, call, call_as_one, fresh, unobserved
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import EPOCH_SIZE, Value
 from tape.sweep import MASKED, PLAIN
@@ -38,7 +38,7 @@ class _ByRules(Replay):
     """For a pass that users' rules interrupt: it records a built-in rule as one op, where that is quicker."""
 
     def call(self, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return list(call(graph, arguments)) if len(graph.body) > 3 else graph.emit(self, arguments)
+        return list(call(graph, arguments)) if len(graph.body) > FEW_OPS else graph.emit(self, arguments)
 
 
 _BY_RULES = _ByRules()

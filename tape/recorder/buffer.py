@@ -51,6 +51,16 @@ class NodeBuffer:
         self.nodes += (node,)
         return position
 
+    def extend(self, nodes: list[Node]) -> None:
+        """Append ops, each with a pending Value."""
+        values, epoch = [], self.epoch
+        for position, node in enumerate(nodes, len(self.nodes)):
+            values.append(value := _new(Value))
+            value.type, value.data, value.owner = node[0].type, self, None
+            value.epoch, value.position = epoch, position
+        self.values += values
+        self.nodes += nodes
+
     def release(self, value: Value) -> Value:
         """Give a Value's place and data to a new one, so that `adopt` can make it stand for another op's result."""
         twin = Value(value.type, value.data)

@@ -14,9 +14,11 @@ from tape.recorder import threads
 from tape.recorder.listeners import span_of
 from tape.recorder.log import Log, thread
 from tape.recorder.pending import Flush
-from tape.recorder.record import append_several, identity, record
+from tape.recorder.record import append_several, identity, position_of, record
 from tape.recorder.tensor import Tensor
 from tape.recorder.value import Value, entry_node
+
+FEW_OPS, MANY_OPS = 3, 4096  # a graph between these is recorded in one go. A longer one may need flushes on the way.
 
 _new, _data = object.__new__, attrgetter("data")
 
@@ -35,13 +37,42 @@ class Replay:
         return record(node[0], node[1:])
 
     def call(self, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return graph.emit(self, arguments)
+        log = thread.log
+        if log.interceptors or log.tracing or not FEW_OPS < len(graph.body) <= min(log.max_span, MANY_OPS):
+            return graph.emit(self, arguments)
+        return _appended(log, graph, arguments) or graph.emit(self, arguments)
 
     def type(self, x: Tensor) -> Type:
         return x._value.type
 
 
 REPLAY = Replay()
+
+
+def _appended(log: Log, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor] | None:
+    """Record a graph's ops in one go, in a third of the time. None if it holds a call, which has to be opened."""
+    places, nodes = [position_of(log, x) for x in arguments], list[Node]()
+    start = end = len(log.nodes)
+    for node in graph.body:
+        op = node[0]
+        if len(node) == 3:
+            nodes.append((op, places[node[1]], places[node[2]]))
+        elif op.schema is ITEM:
+            places.append(places[node[1]] + 1 + op.attrs["index"])
+            continue
+        else:
+            nodes.append((op, *map(places.__getitem__, node[1:])))
+        places.append(end)
+        if op.items is not None:
+            if op.schema is CALL:
+                return None
+            nodes += [(item, end) for item in op.items]
+        end = start + len(nodes)
+    log.extend(nodes)
+    results = [arguments[p] if p < graph.arity else Tensor(log.values[places[p]]) for p in graph.outputs]
+    if end > log.limit:
+        log.at_limit(nodes[-1][0])
+    return results
 
 
 class Callee(Protocol):
@@ -72,7 +103,8 @@ def call(callee: Callee, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
     elif not isinstance(callee, Graph) and keeps_calls():
         results = record(call_signature(callee), arguments)  # a trace must see which handles are read
     else:
-        results = distinct(callee.emit(REPLAY, arguments), arguments)
+        results = REPLAY.call(callee, arguments) if isinstance(callee, Graph) else callee.emit(REPLAY, arguments)
+        results = distinct(results, arguments)
     if isinstance(callee, Graph) and callee.has_effect():
         thread.log.flush()  # so that it prints now
     return results
