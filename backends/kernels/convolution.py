@@ -17,6 +17,7 @@ from tape.ops.windows import CONV, CONV_KERNEL_GRADIENT, span
 
 MAX_TERMS = 32  # up to this many products per result, a fused loop beats a matrix product
 MAX_MULTIPLIER = 4  # a depthwise convolution with more outputs per channel is faster as a matrix product
+NARROWING = 4  # with this many input channels for each output, shifting products beats copying patches
 MAX_GROUPS = 8  # XLA compiles a convolution for each of this many groups
 PATCH_BYTES = 1 << 21  # NumPy copies out the patches of this many bytes' worth of images at a time
 
@@ -32,6 +33,12 @@ def _is_depthwise(x: Array, outputs: int, geometry: Geometry) -> bool:
 
 def _is_transposed(geometry: Geometry) -> bool:
     return math.prod(geometry.spread) > math.prod(geometry.stride)
+
+
+def _is_narrowing(x: Array, outputs: int, geometry: Geometry, ratio: int) -> bool:
+    """Whether a plain convolution has this many input channels for each output, as a network's last one does."""
+    is_plain = geometry.groups == math.prod(geometry.stride) == math.prod(geometry.spread) == 1
+    return is_plain and 1 < geometry.taps <= MAX_SLICES and 0 < ratio * outputs <= x.shape[-1] and x.size > 0
 
 
 def _has_phases(geometry: Geometry) -> bool:
@@ -51,6 +58,7 @@ def _conv_on_numpy(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
         return formulas.conv_by_phases(_conv_on_numpy, np, x, w, geometry)
     depthwise = geometry.groups > 1 and _is_depthwise(x, w.shape[-1], geometry)
     formula = formulas.depthwise_conv_on_numpy if depthwise else formulas.conv_by_patches
+    formula = formulas.conv_by_shifts if _is_narrowing(x, w.shape[-1], geometry, NARROWING) else formula
     if depthwise and geometry.stride[-1] == 1:  # it copies no patches
         return formula(np, x, w, geometry)
     parts = [formula(np, x[chunk], w, geometry) for chunk in _chunks(x, geometry)]
@@ -58,7 +66,7 @@ def _conv_on_numpy(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
 
 
 def _gradient_on_numpy(xp: Any, x: Array, y: Array, geometry: Geometry) -> Array:
-    if _is_transposed(geometry):
+    if _is_transposed(geometry) or _is_narrowing(x, y.shape[-1], geometry, 2):
         return formulas.gradient_by_symmetry(_gradient_on_numpy, np, x, y, geometry)
     depthwise = _is_depthwise(x, y.shape[-1], geometry)
     formula = formulas.depthwise_gradient_on_numpy if depthwise else formulas.gradient_by_patches
@@ -121,15 +129,20 @@ def _library_gradient(xp: Any, x: Array, y: Array, geometry: Geometry) -> Array:
 
 
 def _library_is_fast(x: Array, geometry: Geometry) -> bool:
-    """On a CPU, XLA's convolution is a plain loop unless it is in float32 and in one group."""
-    return x.dtype == float32 and geometry.groups == 1
+    """On a CPU, XLA's convolution is a plain loop unless it is in float32 and in one group.
+
+    One tap is a matrix product, which takes half the time.
+    """
+    return x.dtype == float32 and geometry.groups == 1 and geometry.taps > 1
 
 
 def _conv_on_cpu(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
     terms, depthwise = geometry.taps * w.shape[-2], _is_depthwise(x, w.shape[-1], geometry)
     if _has_phases(geometry):
         return formulas.conv_by_phases(_conv_on_cpu, xp, x, w, geometry)
-    if 0 < terms <= (MAX_SLICES if depthwise else MAX_TERMS):
+    if _is_narrowing(x, w.shape[-1], geometry, NARROWING):
+        return formulas.conv_by_shifts(xp, x, w, geometry)
+    if 0 < terms <= (MAX_SLICES if depthwise else MAX_TERMS if geometry.taps > 1 else MAX_TERMS // 4):
         return formulas.conv_by_terms(xp, x, w, geometry)
     if x.dtype == float32 and 1 < geometry.groups <= MAX_GROUPS:
         return formulas.by_groups(_library_conv, xp, x, w, geometry)
@@ -137,7 +150,7 @@ def _conv_on_cpu(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
 
 
 def _gradient_on_cpu(xp: Any, x: Array, y: Array, geometry: Geometry) -> Array:
-    if _is_transposed(geometry):
+    if _is_transposed(geometry) or _is_narrowing(x, y.shape[-1], geometry, 2):
         return formulas.gradient_by_symmetry(_gradient_on_cpu, xp, x, y, geometry)
     if _is_depthwise(x, y.shape[-1], geometry):
         return formulas.depthwise_gradient_on_xla(xp, x, y, geometry)

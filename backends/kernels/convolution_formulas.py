@@ -17,7 +17,7 @@ from tape.ir.types import Shape
 from tape.ops.windows import Padding, span, window_counts
 
 SHORT_RUN = 24  # NumPy takes longer to start copying a run of this many elements than to copy them
-UNROLLED_TAPS = 16  # XLA compiles a sum over the image for each of this many taps, and a loop for more
+MAX_RUN, MAX_TAPS = 36, 64  # the pixels that one fused loop adds up, and the taps for which it writes such sums
 
 
 class Geometry(NamedTuple):
@@ -96,13 +96,32 @@ def _by_group(x: Array, groups: int) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), groups, x.shape[-1] // groups).swapaxes(0, 1)
 
 
+def _product(xp: Any, a: Array, b: Array) -> Array:
+    """For one group it is no stack, for which XLA has a slower library."""
+    return (a[0] @ b[0])[None] if len(a) == 1 else a @ b
+
+
 def conv_by_patches(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
-    product = _patches(xp, x, geometry) @ _by_group(w, geometry.groups)
+    product = _product(xp, _patches(xp, x, geometry), _by_group(w, geometry.groups))
     return product.swapaxes(0, 1).reshape(x.shape[0], *geometry.counts(x), w.shape[-1])
 
 
+def conv_by_shifts(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
+    """Multiply each pixel by all the taps, and add up shifted products (kn2row). That suits few output channels."""
+    (channels, outputs), counts, x = w.shape[-2:], geometry.counts(x), canvas(xp, x, geometry)
+    apart = (lambda x: x) if xp is np else barrier
+    weights = w.reshape(geometry.taps, channels, outputs).mT.reshape(-1, channels)
+    products = apart(apart(weights) @ x.reshape(-1, channels).T).reshape(geometry.taps, outputs, *x.shape[:-1])
+    first, *others = (
+        products[index, ..., *[slice(start, start + count) for start, count in zip(corner, counts, strict=True)]]
+        for index, corner in enumerate(geometry.corners())
+    )
+    total = apart(sum(others, first).reshape(-1)).reshape(outputs, len(x), *counts)
+    return xp.stack(list(total), -1) if xp is np else xp.moveaxis(total, 0, -1)
+
+
 def gradient_by_patches(xp: Any, x: Array, y: Array, geometry: Geometry) -> Array:
-    product = _patches(xp, x, geometry).mT @ _by_group(y, geometry.groups)
+    product = _product(xp, _patches(xp, x, geometry).mT, _by_group(y, geometry.groups))
     return product.swapaxes(0, 1).reshape(*geometry.window, x.shape[-1] // geometry.groups, y.shape[-1])
 
 
@@ -143,30 +162,36 @@ def depthwise_gradient_on_numpy(xp: Any, x: Array, y: Array, geometry: Geometry)
 
 
 def depthwise_gradient_on_xla(xp: Any, x: Array, y: Array, geometry: Geometry) -> Array:
-    """Each tap's sum is a product with ones, which XLA runs up to ten times faster than a reduction."""
-    counts, outputs = y.shape[1:-1], y.shape[-1]
+    """One fused loop sums a short run of pixels for many taps, while it is cached. A product with ones ends it."""
+    width, outputs, step = y.shape[-2], y.shape[-1], geometry.stride[-1]
     x = canvas(xp, xp.repeat(x, outputs // x.shape[-1], -1), geometry)
+    pixels, places = x.reshape(len(x), -1, outputs), np.arange(math.prod(x.shape[1:-1])).reshape(x.shape[1:-1])
+    origins = places[*[slice(0, n * gap, gap) for n, gap in zip(y.shape[1:-1], geometry.stride, strict=True)]]
 
-    def total(terms: Array) -> Array:
-        return xp.ones(terms.size // outputs, terms.dtype) @ terms.reshape(-1, outputs)
+    def part(taps: Array, start: int, stop: int, run: int) -> Array:
+        firsts = xp.asarray(origins[..., start:stop:run].reshape(-1, 1)) + taps
+        runs = y[..., start:stop, :].reshape(len(y), -1, run, 1, outputs)
+        met = (pixels[:, i * step :].at[:, firsts] for i in range(run))
+        first, *others = (
+            at.get(mode="promise_in_bounds", wrap_negative_indices=False) * runs[:, :, i] for i, at in enumerate(met)
+        )
+        sums = barrier(sum(others, first)).reshape(-1, len(taps) * outputs)
+        return xp.ones(len(sums), sums.dtype) @ sums
 
-    def unrolled(corner: Shape) -> Array:
-        """Adding slices first fuses with the multiplication, and leaves less to write out."""
-        parts, axis = max((k, -axis) for axis in (0, 1) for k in range(1, 9) if y.shape[axis] % k == 0)
-        factors = [xp.split(factor, parts, -axis) for factor in (_tap(x, corner, counts, geometry.stride), y)]
-        first, *others = map(xp.multiply, *factors)
-        return total(barrier(sum(others, first)))
+    def total(taps: Array) -> Array:
+        run = _even_share(width, MAX_RUN)
+        whole = width - width % run
+        return part(taps, 0, whole, run) + (part(taps, whole, width, width - whole) if whole < width else 0)
 
-    def looped(corner: Array) -> Array:
-        sizes = (len(x), *map(span, counts, geometry.stride), outputs)
-        box = lax.dynamic_slice(x, list(corner), sizes, allow_negative_indices=False)
-        return total(_tap(box, (0,) * len(counts), counts, geometry.stride) * y)
+    taps = [places[corner] for corner in geometry.corners()]
+    turns = np.resize(taps, (-(-len(taps) // MAX_TAPS), _even_share(len(taps), MAX_TAPS)))
+    sums = total(turns[0]) if len(turns) == 1 else lax.map(total, turns)
+    return sums.reshape(-1, outputs)[: len(taps)].reshape(*geometry.window, 1, outputs)
 
-    if geometry.taps <= UNROLLED_TAPS:
-        sums = xp.stack(list(map(unrolled, geometry.corners())))
-    else:
-        sums = lax.map(looped, np.array([(0, *corner, 0) for corner in geometry.corners()]))
-    return sums.reshape(*geometry.window, 1, outputs)
+
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal parts that hold `count` things, with no more than `most` in each."""
+    return -(-count // -(-count // most))
 
 
 # From other convolutions

@@ -57,6 +57,22 @@ def test_random_convolutions(mode, count, dtype):
             np.testing.assert_array_equal(actual.numpy(), expected, str(attrs), strict=True)
 
 
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "groups"),
+    [((2, 6, 44, 3), (3, 3, 1, 6), 1, 3), ((2, 300, 2), (67, 1, 2), 3, 2), ((2, 7, 6, 9), (3, 2, 9, 2), 1, 1),
+     ((2, 5, 4, 12), (1, 1, 12, 7), 2, 1)],
+    ids=["uneven runs", "many taps", "few outputs", "one tap"],
+)  # fmt: skip
+def test_the_shapes_that_have_formulas_of_their_own(backend, image, kernel, stride, groups):
+    rng, rank = np.random.default_rng(0), len(image) - 2
+    x, w = (rng.integers(-3, 4, shape).astype("float32") for shape in (image, kernel))
+    attrs = {"spread": (1,) * rank, "padding": ((1, 0),) * rank, "dilation": (1,) * rank, "stride": (stride,) * rank}
+    y, cotangent, gradient = defined(x, w, rng, **attrs, groups=groups)
+    found = apply(CONV_KERNEL_GRADIENT, x, cotangent, window=w.shape[:-2], **attrs, groups=groups)
+    np.testing.assert_array_equal(apply(CONV, x, w, **attrs, groups=groups).numpy(), y, strict=True)
+    np.testing.assert_array_equal(found.numpy(), gradient, strict=True)
+
+
 def test_the_input_gradient_of_a_patch_embedding_spreads_no_zeros():
     x, w = ad.asarray(np.ones((1, 128, 128, 3))), ad.asarray(np.ones((16, 16, 3, 64)))
     gradient = ad.grad(lambda x: ad.sum(ad.nn.conv(x, w, stride=16, padding="VALID")))
