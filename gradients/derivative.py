@@ -112,7 +112,7 @@ class Derivative:
                 reads = traced.reads if len(signature.outputs) == 1 else reads
             except GradientError:
                 traits = REFUSES
-        traits += self.selects * (SELECTS + MASKS * (MASKED in wanted or bool(signature.graphs)))
+        traits += self.selects * (SELECTS + MASKS * (MASKED in wanted))
         traits += STEEP * (flat_points.is_steep(signature) or signature.schema is STATIONARY)
         traits += ORIGIN * has_origin(signature)
         traits += NARROW * any(t.dtype in HALVES for t in compress(signature.inputs, wanted))

@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.kernels.arithmetic import where
 from backends.kernels.reductions import LARGE
-from backends.registry import Array, Bound, barrier, binder, kernel, require
+from backends.registry import Array, Bound, binder, kernel, require
 from tape.ir.schema import Signature, signature
 from tape.ir.types import HALVES, bool_, type_of
 from tape.ops.arithmetic import WHERE
@@ -50,7 +50,7 @@ def require_finite(xp: Any, op: Signature) -> Bound:
         # XLA's reductions are slow on a CPU. Combining slices fuses with the test, and leaves an eighth to reduce.
         flat, width = x.reshape(-1), -(-x.size // 8)
         parts = [xp.isfinite(flat[min(start, x.size - width) :][:width]) for start in range(0, x.size, width)]
-        require(xp, barrier(reduce(xp.logical_and, parts)), _not_finite)
+        require(xp, reduce(xp.logical_and, parts), _not_finite)
         return x
 
     if xp is not np and type(op.type.size) is int and op.type.size >= LARGE:
