@@ -41,7 +41,10 @@ def execute(
     if program is None:
         nodes = _nodes_of(flush)
         runs = _seen.count((flush, serials(nodes)), len(nodes)) - 1
-        if runs < costs.OPTIMISE_RUNS and (found := _run_without_program(nodes, flush.held, data, undo)) is not None:
+        if (
+            runs < costs.OPTIMISE_RUNS
+            and (found := _run_without_program(nodes, flush.held, data, undo, runs)) is not None
+        ):
             return found
         program = program_for(nodes, flush.held, partial(programs.grow, flush), runs)
         programs.put(flush, program, graph_weight(len(nodes) + len(program.graph.nodes)))
@@ -56,11 +59,11 @@ def execute(
 
 
 def _run_without_program(
-    nodes: tuple[Node, ...], held: bytes, data: list[Any], undo: Undo
+    nodes: tuple[Node, ...], held: bytes, data: list[Any], undo: Undo, runs: int
 ) -> tuple[Sequence[int], Sequence[Any]] | None:
     if settings.mode == "xla" and runtime.usable:
         return None
-    if (found := run_shared(nodes, held, data, undo)) is not None:
+    if (found := run_shared(nodes, held, data, undo, is_new=not runs)) is not None:
         signature_table.drop_recent()
         return found
     signature_table.keep_recent()

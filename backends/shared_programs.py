@@ -15,7 +15,7 @@ from backends.numpy.plan import QUIET, Undo
 from backends.settings import settings, totals
 from backends.work import Work, optimised_work, speculative_work, work_of
 from tape import collector
-from tape.cache import Cache, SeenCounter, graph_weight, shared_cache
+from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import Failure
 from tape.ir.graph import Node
 from tape.ir.outlines import Outline, outlines
@@ -57,15 +57,18 @@ class _Flushes:
 
 
 _flushes: Cache[_Flushes] = shared_cache("families of flushes")
-_seen = SeenCounter("outlines seen")
+_has_program: Cache[bool] = shared_cache("outlines seen", 4000)  # by the hash of the ops' outlines
 
 
 def run_shared(
-    nodes: tuple[Node, ...], held: bytes, data: list[Any], undo: Undo
+    nodes: tuple[Node, ...], held: bytes, data: list[Any], undo: Undo, is_new: bool
 ) -> tuple[Sequence[int], Sequence[Any]] | None:
     """The positions and data of a flush's results, if its family has a program for these sizes."""
-    # Code whose structure never repeats stops at this line, which takes a fifth of the time of the next.
-    if _seen.count(outlines(list(map(_signature, nodes))), 0) == 1:
+    # This takes a fifth of the time of an Outline. Code whose structure is new, or whose sizes stay, gets no further.
+    fingerprint = hash(outlines(list(map(_signature, nodes))))
+    if (has_program := _has_program.get(fingerprint)) is None:
+        _has_program.put(fingerprint, False)
+    if has_program is None or not (is_new or has_program):
         return None
     outline = Outline(nodes)
     key, weight = (outline.key, held), graph_weight(3 * len(outline.ops))
@@ -73,6 +76,8 @@ def run_shared(
     found = flushes.family.admit(outline.sizes, partial(SharedProgram, outline, held, flushes.careful))
     if found is None:
         return None
+    if not has_program:
+        _has_program.put(fingerprint, True)
     program, values = found
     work = program.work
     inputs, donated = [fetch(data[p]) for p in work.sources], {id(data[p]) for p in work.dead}

@@ -19,7 +19,7 @@ from tape.recorder.tensor import Tensor
 # The kinds of node. SEQUENCE and the three after it have children.
 LEAF_NODE, FIXED, SEQUENCE, MAPPING, RECORD, REGISTERED = "leaf", "fixed", "sequence", "mapping", "record", "registered"
 
-_new, _ONLY_TENSORS = tuple.__new__, {Tensor}
+_new = tuple.__new__
 
 
 class Structure(NamedTuple):
@@ -34,6 +34,8 @@ class Structure(NamedTuple):
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
         """The containers, around these leaves."""
+        if self is LEAF:
+            return next(iter(leaves))
         if self.flat and (self.type is list or self.type is tuple):
             return self.type(leaves)
         return self._built(iter(leaves))
@@ -44,7 +46,9 @@ class Structure(NamedTuple):
             return next(leaves)
         if kind == FIXED:
             return type_
-        items = islice(leaves, count) if flat else [child._built(leaves) for child in children]
+        items: Any = islice(leaves, count) if flat else []
+        for child in () if flat else children:
+            items.append(next(leaves) if child is LEAF else child._built(leaves))
         if kind == SEQUENCE:
             return type_(items) if type_ is list else tuple.__new__(type_, items)
         if kind == MAPPING:
@@ -184,17 +188,24 @@ def _one_level(tree: Any) -> tuple[str, Any, tuple[Any, ...], Any] | None:
 
 
 def _flattened(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], object] | None) -> Structure:
-    level = None if is_leaf is not None and is_leaf(tree) else _one_level(tree)
-    if level is None:
+    if is_leaf is None and (type(tree) is tuple or type(tree) is list):  # the usual containers, without a call
+        kind, type_, keys, items = SEQUENCE, type(tree), (), tree
+    elif (level := None if is_leaf is not None and is_leaf(tree) else _one_level(tree)) is None:
         leaves.append(tree)
         return LEAF
-    kind, type_, keys, items = level
-    if kind == FIXED:
+    elif level[0] == FIXED:
         return NONE
-    if _ONLY_TENSORS.issuperset(map(type, items)):  # the usual case, three times faster
-        leaves += items
-        return _new(Structure, (kind, type_, keys, (LEAF,) * len(items), len(items), True))
-    return _node(kind, type_, keys, [_flattened(item, leaves, is_leaf) for item in items])
+    else:
+        kind, type_, keys, items = level  # type: ignore[assignment]
+    start, children, flat = len(leaves), [], True
+    for item in items:
+        if type(item) is Tensor:
+            leaves.append(item)
+            children.append(LEAF)
+        else:
+            children.append(child := _flattened(item, leaves, is_leaf))
+            flat = flat and child is LEAF
+    return _new(Structure, (kind, type_, keys, tuple(children), len(leaves) - start, flat))
 
 
 def flatten_any(

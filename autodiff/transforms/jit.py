@@ -6,15 +6,15 @@ import inspect
 from collections.abc import Callable, Container, Sequence
 from operator import attrgetter
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff.containers.structure import LEAF, Structure, flatten_any
+from autodiff.guards import declare_caches
 from autodiff.transforms.calls import call_unchanged, wraps
 from autodiff.transforms.jit_arguments import ArgumentCopies, children
-from autodiff.transforms.jit_recordings import History, as_input
-from tape.cache import Cache
+from autodiff.transforms.jit_recordings import Histories, as_input
 from tape.errors import TraceError
 from tape.ops.aliasing import like
 from tape.recorder.log import thread
@@ -22,7 +22,7 @@ from tape.recorder.tensor import Tensor
 
 __all__ = ["jit"]
 
-_ONLY_TENSORS = {Tensor}
+_new, _ONLY_TENSORS = tuple.__new__, {Tensor}
 _type, _storage = attrgetter("_value.type"), attrgetter("_storage")
 
 
@@ -74,26 +74,80 @@ def _settings(leaves: Sequence[Any], structure: Structure, inputs: Sequence[Tens
     }
 
 
-def _bind(
-    f: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    fixed: dict[Any, Any],
-    leaves: Sequence[Any],
-    structure: Structure,
-    inputs: Sequence[Tensor | None],
-    tensors: Sequence[Tensor],
-) -> tuple[Callable[[], Any], ArgumentCopies]:
-    """The call of `f` with `tensors` in place of its inputs, and the arguments that it will get."""
-    rest = iter(tensors)
-    new_args, new_kwargs = structure.unflatten(
-        [leaf if x is None else like(x, next(rest)) for x, leaf in zip(inputs, leaves, strict=True)]
-    )
-    copies: dict[Any, Any] = dict(enumerate(new_args))  # by position or name
-    copies |= new_kwargs | fixed
-    arguments = ArgumentCopies(dict(enumerate(args)) | kwargs | fixed, copies)
-    named = {name: x for name, x in copies.items() if isinstance(name, str)}
-    return functools.partial(f, *[copies[place] for place in range(len(args))], **named), arguments
+class _Arguments(NamedTuple):
+    """Those of one call. `leaves` and `structure` are of `(args, kwargs)`, which lack the static ones."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    static: dict[Any, Any]  # by position or name
+    leaves: list[Any]
+    structure: Structure
+
+    def bind(
+        self, f: Callable[..., Any], inputs: Sequence[Tensor | None], tensors: Sequence[Tensor]
+    ) -> tuple[Callable[[], Any], ArgumentCopies]:
+        """The call of `f` with `tensors` in place of its inputs, and the arguments that it will get."""
+        rest = iter(tensors)
+        args, kwargs = self.structure.unflatten(
+            [leaf if x is None else like(x, next(rest)) for x, leaf in zip(inputs, self.leaves, strict=True)]
+        )
+        copies: dict[Any, Any] = dict(enumerate(args))  # by position or name
+        copies |= kwargs | self.static
+        arguments = ArgumentCopies(dict(enumerate(self.args)) | self.kwargs | self.static, copies)
+        named = {name: x for name, x in copies.items() if isinstance(name, str)}
+        return functools.partial(f, *[copies[place] for place in range(len(args))], **named), arguments
+
+
+class _Jitted:
+    """A function under `jit`, with a History for each kind of arguments that it has had."""
+
+    def __init__(self, f: Callable[..., Any], places: tuple[int, ...], names: tuple[str, ...]) -> None:
+        self.f, self.places, self.names = f, places, names
+        self.histories = Histories()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if thread.log.interceptors:  # they need to see each op on its own line
+            return call_unchanged(self.f, args, kwargs)
+        static: dict[Any, Any] = {}
+        if self.places or self.names:
+            static = {place % len(args): args[place] for place in self.places if -len(args) <= place < len(args)}
+            static |= {name: kwargs.pop(name) for name in self.names if name in kwargs}
+            args = tuple(None if place in static else x for place, x in enumerate(args))
+        leaves, structure = flatten_any((args, kwargs))
+        inputs = leaves if _ONLY_TENSORS.issuperset(map(type, leaves)) else _inputs(leaves, structure)
+        return self._call_on(inputs, _new(_Arguments, (args, kwargs, static, leaves, structure)))
+
+    def _call_on(self, inputs: list[Any], arguments: _Arguments) -> Any:
+        """`inputs` has a Tensor for each leaf that is an input of the program, and None for the rest."""
+        _, _, static, leaves, structure = arguments
+        if inputs is leaves:  # this case takes a third of the time
+            given = sources = leaves
+            key = (structure, thread.device, *map(_type, leaves))
+        else:
+            given = [x for x in inputs if x is not None]
+            sources = [leaf for x, leaf in zip(inputs, leaves, strict=True) if x is not None]
+            kinds = [_as_key(leaf) if x is None else x.type for x, leaf in zip(inputs, leaves, strict=True)]
+            key = (structure, thread.device, *kinds)
+        if static:
+            key += tuple(map(_as_key, static.items()))
+        if any(map(_storage, given)):  # an array with no axes can be updated in place, and a scalar cannot
+            key += tuple([index for index, x in enumerate(given) if x._storage and not x.ndim])
+        history = self.histories.get(key) or self.histories.begin(key)
+        if (recording := history.recording) is not None and recording.stands():
+            history.recordings = history.eager_calls = 0
+            return recording(given, sources)
+        settings = () if inputs is leaves else _settings(leaves, structure, inputs)
+        if not (settings and history.reads_arguments):
+            try:
+                return history.call(self.f, functools.partial(arguments.bind, self.f, inputs), given, sources)
+            except TraceError:
+                if not (settings and history.reads_arguments):
+                    raise
+        # The function needs a value, so try again with the settings static.
+        return self._call_on([None if index in settings else x for index, x in enumerate(inputs)], arguments)
+
+
+declare_caches(_Jitted, "histories")
 
 
 def jit(
@@ -105,49 +159,15 @@ def jit(
 
     Variables and tensors that `f` uses are read again on each call, and its assignments are replayed. It is
     recorded again if a gradient function is registered, or if any Python state that it can reach changes. It runs
-    eagerly if it changes such state itself, or if that cannot be compared cheaply; `ad.explain` says why. Python
-    numbers among the arguments are inputs, except those named static. With no `f`, it returns a decorator.
+    eagerly if it changes such state itself, or if that cannot be compared cheaply; `ad.explain` says why. So do
+    the first calls at each new shape, if shapes keep changing. Python numbers among the arguments are inputs, except
+    those named static. With no `f`, it returns a decorator.
     """
     if f is None:
         return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames)
-    places, names = _static(f, static_argnums, static_argnames)
-    histories: Cache[History] = Cache(128)
+    jitted = _Jitted(f, *_static(f, static_argnums, static_argnames))
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if thread.log.interceptors:  # they need to see each op on its own line
-            return call_unchanged(f, args, kwargs)
-        fixed: dict[Any, Any] = {}  # by position or name
-        if places or names:
-            fixed = {place % len(args): args[place] for place in places if -len(args) <= place < len(args)}
-            fixed |= {name: kwargs.pop(name) for name in names if name in kwargs}
-            args = tuple(None if place in fixed else x for place, x in enumerate(args))
-        leaves, structure = flatten_any((args, kwargs))
-        is_plain = _ONLY_TENSORS.issuperset(map(type, leaves))  # this case takes a third of the time
-        inputs = leaves if is_plain else _inputs(leaves, structure)
-        while True:
-            if is_plain:
-                given = sources = leaves
-                kinds: Any = map(_type, leaves)
-            else:
-                given = [x for x in inputs if x is not None]
-                sources = [leaf for x, leaf in zip(inputs, leaves, strict=True) if x is not None]
-                kinds = (_as_key(leaf) if x is None else x.type for x, leaf in zip(inputs, leaves, strict=True))
-            key = (structure, thread.device, *kinds, *map(_as_key, fixed.items()))
-            if any(map(_storage, given)):  # an array with no axes can be updated in place, and a scalar cannot
-                key += tuple([index for index, x in enumerate(given) if x._storage and not x.ndim])
-            history = histories.get(key) or histories.put(key, History())
-            recording = history.recording
-            if recording is not None and recording.stands():
-                history.recordings = history.eager_calls = 0
-                return recording(given, sources)
-            settings = () if is_plain else _settings(leaves, structure, inputs)
-            if not (settings and history.reads_arguments):
-                bind = functools.partial(_bind, f, args, kwargs, fixed, leaves, structure, inputs)
-                try:
-                    return history.call(f, bind, given, sources)
-                except TraceError:
-                    if not (settings and history.reads_arguments):
-                        raise
-            inputs = [None if index in settings else x for index, x in enumerate(inputs)]
+        return jitted.call(args, kwargs)
 
     return wraps(f, "jit", compiled)

@@ -2,7 +2,8 @@
 
 import gc
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress, filterfalse
 from operator import attrgetter
 from typing import Any
@@ -17,6 +18,7 @@ from autodiff.optim import Optimizer
 from autodiff.transforms.jit_arguments import ArgumentCopies
 from gradients.registry import RULES, is_built_in
 from tape import ops
+from tape.cache import Cache
 from tape.cpython import held_flags
 from tape.errors import TraceError
 from tape.ir import schema
@@ -35,6 +37,7 @@ _value = attrgetter("_value")
 
 ATTEMPTS = 3  # to record a function that cannot be replayed. Its first calls may only be filling caches.
 RECORDINGS_IN_A_ROW, EAGER_CALLS = 32, 256  # if its state changes before every call: when to give up, and for how long
+UNREPEATED, WAITING_CALLS = 4, 16  # once so many kinds of arguments in a row came once, how often a new one must come
 # Guards may take this long, and as long again as eager code would take to record the ops and to copy the arrays.
 GUARD_SECONDS, SECONDS_PER_OP, SECONDS_PER_BYTE = 2e-4, 2e-6, 2e-10
 
@@ -159,7 +162,7 @@ class _Recording:
     def _returned(self, results: list[Any]) -> Any:
         for index in self.arrays:
             as_array(results[index])
-        return _nest_result(results, self.others, self.structure)
+        return _nest_result(results, self.others, self.structure) if self.others else self.structure.unflatten(results)
 
     def __call__(self, inputs: list[Tensor], sources: Sequence[Any]) -> Any:
         if self.updates:
@@ -210,7 +213,7 @@ class History:
 
     def __init__(self) -> None:
         self.recording: _Recording | None = None
-        self.refusals = self.recordings = 0  # in a row
+        self.refusals = self.recordings = 0  # in a row, with no replay between
         self.eager_calls: float = 0  # still to go
         self.reason = ""
         self.reads_arguments = False  # a recording needed a placeholder's value, and had changed nothing by then
@@ -237,6 +240,24 @@ class History:
             self.eager_calls = math.inf if self.refusals >= ATTEMPTS else 0
             note_eager_call(_name(f), self.reason, settled=self.refusals >= ATTEMPTS)
         return recording.finish(inputs, sources)
+
+
+class Histories(Cache[History]):
+    """Those of one function. If its arguments are of a new kind at nearly every call, recording them would not pay."""
+
+    __slots__ = ("_latest", "_wary")
+
+    def __init__(self) -> None:
+        super().__init__(128)
+        self._latest: deque[History] = deque(maxlen=UNREPEATED)
+        self._wary = False
+
+    def begin(self, key: Hashable) -> History:
+        self._wary = self._wary or sum(each.recordings > 0 for each in self._latest) == UNREPEATED
+        self._latest.append(history := self.put(key, History()))
+        if self._wary:
+            history.eager_calls, history.reason = WAITING_CALLS, "keeps getting new shapes or static arguments"
+        return history
 
 
 def _eagerly(bind: Bind, copies: list[Tensor], sources: Sequence[Any]) -> Any:

@@ -21,8 +21,8 @@ def shared(monkeypatch):
         SHARED[name].age()
     runs = []
 
-    def run_shared(*arguments):
-        found = shared_programs.run_shared(*arguments)
+    def run_shared(*arguments, **options):
+        found = shared_programs.run_shared(*arguments, **options)
         runs.append(found is not None)
         return found
 

@@ -288,3 +288,27 @@ def test_numpy_may_be_installed_anywhere(tmp_path):
     )
     path = os.pathsep.join([str(tmp_path), str(pathlib.Path(ad.__path__[0]).parent)])
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
+def test_shapes_that_keep_changing_run_eagerly_until_one_stays():
+    runs = []
+    f = ad.jit(lambda x, scale: runs.append(1) or ad.sum(x * x) * scale)
+    outer = ad.jit(lambda x: f(x, 1.0) + 1)
+    for size in range(1, 7):
+        assert f(np.ones(size), 2.0) == 2 * size
+    before = ad.counters().compilations
+    assert [f(np.ones(size), 2.0).item() for size in range(7, 30)] == list(range(14, 60, 2))
+    assert ad.counters().compilations == before
+    assert "keeps getting new shapes" in ad.explain(f, np.ones(30), 2.0)
+    runs.clear()
+    assert all(f(np.ones(31), 0.5) == 15.5 for _ in range(40)) and len(runs) == 17
+    assert all(outer(np.ones(32)) == 33 for _ in range(5)) and len(runs) == 18
+
+
+def test_a_sweep_over_sizes_that_repeats_each_is_always_replayed():
+    runs = []
+    f = ad.jit(lambda x: runs.append(1) or x + 1)
+    with ad.execution("numpy"):
+        for size in np.repeat(range(1, 11), 3):
+            assert f(np.zeros(size)).tolist() == [1] * size
+    assert len(runs) == 10

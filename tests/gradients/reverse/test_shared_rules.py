@@ -26,7 +26,7 @@ def differences(f, x, step=1e-6):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_gradients_are_right_at_every_new_size(name, monkeypatch):
-    monkeypatch.setattr(planner, "run_shared", lambda *_: None)
+    monkeypatch.setattr(planner, "run_shared", lambda *_, **__: None)
     f, rng = PROGRAMS[name], np.random.default_rng(0)
     monkeypatch.setattr(planner, "program_for", None)  # a failure of the op-by-op tier would fall back on a program
     for rows, inner, columns in SIZES:
@@ -37,7 +37,7 @@ def test_gradients_are_right_at_every_new_size(name, monkeypatch):
 
 
 def test_no_rule_is_traced_once_its_family_is_known(monkeypatch):
-    monkeypatch.setattr(planner, "run_shared", lambda *_: None)
+    monkeypatch.setattr(planner, "run_shared", lambda *_, **__: None)
     traced, trace = [], Derivative._trace
     monkeypatch.setattr(Derivative, "_trace", lambda self, *key: traced.append(self) or trace(self, *key))
     gradient, y = ad.grad(lambda y, x: PROGRAMS["a network"](ad, x, y)), np.ones((3, 5))
