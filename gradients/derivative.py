@@ -75,7 +75,7 @@ class Derivative:
         is_users: the rule is not one of the library's, so nothing is known of it.
         vjps, jvps, taylor_graphs: the traced forms, by which inputs and outputs take part.
         uses: the answers of `use`.
-        borrowings: how often it has asked for its family's rule instead; see `gradients.reverse.shared_rules`.
+        borrowings: how often it has asked for its family's rule instead; see `gradients.shared_rules`.
     """
 
     __slots__ = (

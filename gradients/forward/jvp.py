@@ -57,7 +57,12 @@ class ForwardMode(Listening):
             return
         saved = [Tensor(value) for value in analysis.pick_saved(values)]
         traced = None
-        if analysis.pure and not self.log.interceptors and GradientError not in map(type, given.values()):
+        if (
+            span.recurring
+            and analysis.pure
+            and not self.log.interceptors
+            and GradientError not in map(type, given.values())
+        ):
             traced = _traced_jvps.get((analysis, *given)) or _trace_span_jvp(analysis, saved, given)
         if traced is None:
             found = _span_jvp(analysis, REPLAY, saved, given, values)

@@ -20,6 +20,7 @@ from gradients.masks import Masked, as_mask, masked
 from gradients.registry import JVP_RULES
 from gradients.reverse.tape import masked_pull_back
 from gradients.rule_checks import rule_line
+from gradients.shared_rules import borrowed, may_borrow
 from gradients.stationary_points import marked_tangent
 from tape import ops
 from tape.errors import GradientError, TraceError
@@ -41,11 +42,13 @@ def op_jvp(
     if not derivative.pure:
         return _masked_tangents(derivative, values, given, masks)
     present = tuple([x is not None for x in (*given, *masks)])
-    graph, reads, produced = _traced_jvp(derivative, present)
+    found = borrowed(derivative, _traced_jvp, present) if may_borrow(emitter) else None
+    graph, reads, produced = _traced_jvp(derivative, present) if found is None else found[0].traced
     arguments = [*[values[index] for index in reads], *compress((*given, *masks), present)]
     if GradientError in map(type, given):  # an error matters only in a tangent that gets used
         raise_any([arguments[index] for index in graph.used_inputs()])
-    return spread(graph.emit(emitter, arguments), produced)
+    results = emitter.call(graph, arguments) if found is None else found[0].recorded(found[1], graph, arguments)
+    return spread(results, produced)
 
 
 def _traced_jvp(derivative: Derivative, present: tuple[bool, ...]) -> TracedJvp:

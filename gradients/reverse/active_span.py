@@ -7,7 +7,7 @@ from typing import Any
 
 from gradients.derivative import REFUSES, Derivative, derivative_of
 from gradients.registry import Rule
-from gradients.reverse.shared_rules import shared_use
+from gradients.shared_rules import shared_use
 from tape.cache import Cache, graph_weight, shared_cache
 from tape.ir import schema
 from tape.ir.schema import Signature

@@ -14,7 +14,7 @@ from gradients.masked_rules import through_function
 from gradients.masks import Masked
 from gradients.registry import is_built_in
 from gradients.reverse.active_span import ActiveSpan
-from gradients.reverse.shared_rules import borrowed_vjp
+from gradients.shared_rules import borrowed, may_borrow
 from gradients.stationary_points import Marks
 from gradients.two_forms import required_finite
 from tape import ops
@@ -217,10 +217,7 @@ class _Arithmetic:
     def __init__(self, emitter: CallEmitter, traits: int) -> None:
         self.emitter: Any = emitter
         self.traits, self.call = traits, emitter.call
-        # A graph that is kept gets each op's own rule, so that it does not depend on what ran before.
-        self.borrows = emitter.concrete or (
-            isinstance(emitter, Replay) and not (thread.log.tracing or thread.log.interceptors)
-        )
+        self.borrows = may_borrow(emitter)
         self.flat: dict[Any, int] | None = None  # the cases of `flat_points`, if this is careful
         self.add: Callable[[Any, Any], Any] = (
             emitter.plus if emitter.concrete else partial(_add_widely if traits & NARROW else _add, emitter)
@@ -262,10 +259,10 @@ class _Arithmetic:
 
     def _rule(self, derivative: Derivative, *form: Any) -> tuple[TracedVjp, Callable[..., list[Any]]]:
         """An op's traced rule, and what to call its graph with. An op at new sizes borrows its family's."""
-        borrowed = borrowed_vjp(derivative, form) if self.borrows else None
-        if borrowed is None:
+        found = borrowed(derivative, Derivative.traced_vjp, *form) if self.borrows else None
+        if found is None:
             return derivative.traced_vjp(*form), self.call
-        shared, values = borrowed
+        shared, values = found
         if self.emitter.concrete:
             return shared.traced, partial(self.emitter.call_polymorphic, shared.symbols, values)
         return shared.traced, partial(shared.recorded, values)

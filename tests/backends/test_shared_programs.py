@@ -9,7 +9,7 @@ from backends import planner, shared_programs
 from tape.cache import SHARED
 from tape.recorder.log import thread
 from tape.recorder.record import apply
-from tests.gradients.reverse.test_shared_rules import PROGRAMS, SIZES, differences
+from tests.gradients.test_shared_rules import PROGRAMS, SIZES, differences
 from tests.test_every_op import DRAWN
 
 

@@ -13,20 +13,23 @@ from tape.ir.graph import Graph
 from tape.ir.outlines import outline, resized
 from tape.ir.polymorphism import Family, Symbols, Values
 from tape.ir.schema import signature
-from tape.recorder.replay import REPLAY
+from tape.recorder.log import thread
+from tape.recorder.replay import REPLAY, Replay
 from tape.recorder.tensor import Tensor
 from tape.sweep import Wanted
+
+Trace = Callable[..., Any]  # from a Derivative, and what says which form is wanted, to its traced rule
 
 MEMBERS = 4  # of a family, before its rule is traced with symbols
 MAX_RUNS = 8  # of a borrowed graph. An op that runs more often, as in a loop, is worth a graph of its own.
 
 
-class SharedVjp:
-    """A rule that is traced with symbols for the sizes."""
+class SharedRule:
+    """A rule that is traced with symbols for the sizes: a TracedVjp or a TracedJvp."""
 
-    def __init__(self, member: Derivative, form: tuple[Any, ...], symbols: Symbols) -> None:
+    def __init__(self, member: Derivative, trace: Trace, form: tuple[Any, ...], symbols: Symbols) -> None:
         op = resized(member.signature, symbols.sizes)
-        self.symbols, self.traced = symbols, Derivative(op, member.rule).traced_vjp(*form)
+        self.symbols, self.traced = symbols, trace(Derivative(op, member.rule), *form)
 
     @cached_property
     def _types_and_attrs(self) -> Callable[..., Any]:
@@ -40,7 +43,7 @@ class SharedVjp:
 
 
 _uses: Cache[Use] = shared_cache("uses of outlines", 4000)
-_families: Cache[Family[SharedVjp]] = shared_cache("families of rules", 1000)
+_families: Cache[Family[SharedRule]] = shared_cache("families of rules", 1000)
 
 
 def shared_use(derivative: Derivative, wanted: Wanted) -> Use:
@@ -52,12 +55,17 @@ def shared_use(derivative: Derivative, wanted: Wanted) -> Use:
     return use
 
 
-def borrowed_vjp(derivative: Derivative, form: tuple[Any, ...]) -> tuple[SharedVjp, Values] | None:
-    """In place of `derivative.traced_vjp(*form)`, if the op is still new and its family has that."""
+def may_borrow(emitter: Any) -> bool:
+    """A graph that is kept gets each op's own rule, so that it does not depend on what ran before."""
+    return emitter.concrete or (isinstance(emitter, Replay) and not (thread.log.tracing or thread.log.interceptors))
+
+
+def borrowed(derivative: Derivative, trace: Trace, *form: Any) -> tuple[SharedRule, Values] | None:
+    """In place of `trace(derivative, *form)`, if the op is still new and its family has that."""
     derivative.borrowings += 1
     op = derivative.signature
-    if derivative.borrowings > MAX_RUNS or derivative.vjps or op.graphs:
+    if derivative.borrowings > MAX_RUNS or derivative.vjps or derivative.jvps or op.graphs:
         return None
-    key = (outline(op), form, derivative.version)
+    key = (outline(op), trace, form, derivative.version)
     family = _families.get(key) or _families.put(key, Family(MEMBERS))
-    return family.admit(op.sizes, partial(SharedVjp, derivative, form))
+    return family.admit(op.sizes, partial(SharedRule, derivative, trace, form))

@@ -6,7 +6,7 @@ import pytest
 import autodiff as ad
 from backends import planner
 from gradients.derivative import Derivative
-from gradients.reverse.shared_rules import MAX_RUNS, MEMBERS
+from gradients.shared_rules import MAX_RUNS, MEMBERS
 
 PROGRAMS = {
     "a network": lambda xp, x, y: xp.mean(xp.tanh(xp.tanh(x @ y + y[0]) @ y.T) ** 2),
