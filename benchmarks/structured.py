@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import report
 from benchmarks.timing import Subject, measure_in_turns
 
-OURS, EAGER = "autodiff", "autodiff eager"
+OURS, EAGER, BY_HAND = "autodiff", "autodiff eager", "by hand"
 
 
 def _libraries(contender):
@@ -67,10 +67,13 @@ def _sparse_arrays(matrix):
 
 
 def _sparse(contender, f, side):
+    kind, x = "jacobian" if f is _brusselator else "hessian", np.random.default_rng(0).uniform(size=2 * side * side)
+    return _sparse_subject(contender, kind, functools.partial(f, _libraries(contender)[0], side), x)
+
+
+def _sparse_subject(contender, kind, f, x):
     """A SciPy matrix from NumPy values, as `solve_ivp` asks for it. "asdex BCOO" stays inside JAX instead."""
     xp, library = _libraries(contender)
-    kind = "jacobian" if f is _brusselator else "hessian"
-    f, x = functools.partial(f, xp, side), np.random.default_rng(0).uniform(size=2 * side * side)
     if contender in (OURS, EAGER):
         evaluate = getattr(library, f"sparse_{kind}")(f)
         evaluate = library.jit(evaluate) if contender == OURS else evaluate
@@ -84,6 +87,43 @@ def _sparse(contender, f, side):
     evaluate, x = library.jit(getattr(asdex, kind)(f, x)), xp.asarray(x)
     as_scipy = lambda m: scipy.sparse.coo_array((np.asarray(m.data), tuple(np.asarray(m.indices).T)), m.shape)
     return Subject(lambda _: library.block_until_ready(evaluate(x)), lambda m: _sparse_arrays(as_scipy(m)))
+
+
+def _reprojection(xp, camera, point, seen):
+    """The error in where a camera sees a point, as in the BAL problems. It broadcasts over leading axes."""
+    dot = lambda a, b: xp.sum(a * b, axis=-1, keepdims=True)
+    angle = xp.sqrt(dot(camera[..., :3], camera[..., :3]))
+    axis, cos = camera[..., :3] / angle, xp.cos(angle)
+    turned = point * cos + xp.cross(axis, point) * xp.sin(angle) + axis * dot(axis, point) * (1 - cos)
+    moved = turned + camera[..., 3:6]
+    flat = -moved[..., :2] / moved[..., 2:]
+    radius = dot(flat, flat)
+    return camera[..., 6:7] * (1 + radius * (camera[..., 7:8] + radius * camera[..., 8:])) * flat - seen
+
+
+def bundle_adjustment(contender, cameras=50, points=8000, views=4):
+    """Each point is seen by a few cameras. "by hand" is our own `vmap(jacobian)`, put into a known pattern."""
+    import scipy.sparse
+
+    xp, library = _libraries(OURS if contender == BY_HAND else contender)
+    rng = np.random.default_rng(0)
+    which = np.repeat(np.arange(points), views)
+    by = np.argsort(rng.uniform(size=(points, cameras)))[:, :views].ravel()
+    x = np.append(rng.normal(size=(cameras, 9)) / 4 + np.eye(9)[5] * 9, rng.normal(size=(points, 3)))
+    seen, by_, which_ = map(xp.asarray, (rng.normal(size=(len(by), 2)), by, which))
+
+    def observed(x):
+        return xp.reshape(x[: 9 * cameras], (-1, 9))[by_], xp.reshape(x[9 * cameras :], (-1, 3))[which_], seen
+
+    if contender != BY_HAND:
+        return _sparse_subject(contender, "jacobian", lambda x: xp.reshape(_reprojection(xp, *observed(x)), (-1,)), x)
+    each = library.vmap(library.jacobian(functools.partial(_reprojection, xp), (0, 1)))
+    entries = library.jit(lambda x: xp.concat(each(*observed(x)), axis=-1))
+    columns = np.hstack([9 * by[:, None] + np.arange(9), 9 * cameras + 3 * which[:, None] + np.arange(3)])
+    columns = np.repeat(columns, 2, axis=0).ravel().astype(np.int32)
+    starts = np.arange(0, columns.size + 1, 12, np.int32)
+    matrix = lambda _: scipy.sparse.csr_array((entries(x).numpy().ravel(), columns, starts), (2 * len(by), x.size))
+    return Subject(matrix, _sparse_arrays, library.counters)
 
 
 def detection(contender):
@@ -178,6 +218,7 @@ CASES = {  # what to build, and its peers
     "sparse_jacobian": (functools.partial(_sparse, f=_brusselator, side=40), SPARSE),
     "sparse_jacobian_100k": (functools.partial(_sparse, f=_brusselator, side=224), SPARSE),
     "sparse_hessian": (functools.partial(_sparse, f=_surface_area, side=40), SPARSE),
+    "bundle_adjustment": (bundle_adjustment, [*SPARSE, BY_HAND]),
     "detection": (detection, ["asdex"]),
     "laplacian_16": (functools.partial(_laplacian, points=16), LAPLACIAN),
     "laplacian_256": (functools.partial(_laplacian, points=256), LAPLACIAN),

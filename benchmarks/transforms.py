@@ -67,6 +67,20 @@ def scan(t, xp, n):
     return lambda *args: [gradient(*args)], (normal(n, n, std=0.5 * n**-0.5), normal(n), normal(10_000, n))
 
 
+def loop_hessian(t, xp, n):
+    """Through 500 steps of a pendulum in a Python loop. What matters here is the time of the first call."""
+
+    def miss(parameters):
+        angle, speed, gravity, drag = (parameters[index] for index in range(4))
+        for _ in range(500):
+            speed = speed - 0.01 * (gravity * xp.sin(angle) + drag * speed)
+            angle = angle + 0.01 * speed
+        return (angle - 1) ** 2
+
+    f = t.hessian(miss)
+    return lambda parameters: [f(parameters)], (abs(normal(4)),)
+
+
 def call(t, xp, n):
     """Next to no work, so that the time is the cost of a call."""
     return lambda x, y: [x * y + x], (normal(4), normal(4))
@@ -77,7 +91,7 @@ CASES = {
     f"{case.__name__}_{label}": (case, size)
     for case in (jvp, vmap, per_example, jacobian, hessian, hvp, scan)
     for label, size in SIZES.items()
-} | {"call": (call, 0)}
+} | {"loop_hessian": (loop_hessian, 0), "call": (call, 0)}
 
 
 def _autodiff():

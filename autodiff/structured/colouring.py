@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+REVERSE_COST = 1.5
+
 
 class Compression(NamedTuple):
     """Seed `c` is one where the colour is `c`. The products with the forward seeds, then those with the reverse
@@ -16,6 +18,10 @@ class Compression(NamedTuple):
     column_colours: np.ndarray  # -1 is in no seed
     row_colours: np.ndarray
     places: np.ndarray
+
+    def cost(self) -> float:
+        """In forward products."""
+        return count(self.column_colours) + REVERSE_COST * count(self.row_colours)
 
 
 def count(colours: np.ndarray) -> int:
@@ -91,7 +97,7 @@ def rows_for_reverse(pattern: sparse.csr_array) -> np.ndarray:
     longest = np.append(np.sort(lengths)[::-1], 0)
     costs = longest + 2 * np.arange(len(longest)) + 8 * (longest < longest[0])  # a second mode has its own overhead
     best = int(np.argmin(costs))
-    if 1.5 * np.bincount(pattern.indices).max(initial=0) < costs[best]:
+    if REVERSE_COST * np.bincount(pattern.indices).max(initial=0) < costs[best]:
         return np.ones(len(lengths), bool)
     return lengths > longest[best]
 

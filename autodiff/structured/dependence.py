@@ -1,8 +1,10 @@
 """Which unknowns each element of an array depends on, and the unions from which such sets are built."""
 
 import os
-from collections.abc import Iterable, Sequence
-from math import prod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from tape.ir.types import Shape
 
 BYTES_PER_ENTRY = 64  # about what an entry takes at the peak, through detection, colouring and evaluation
 MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16 << 30
+_allowed: ContextVar[float] = ContextVar("entries that a pattern may have", default=inf)
 
 
 class TooDense(MemoryError):
@@ -19,8 +22,18 @@ class TooDense(MemoryError):
 
 
 def require_room(entries: float) -> None:
-    if entries * BYTES_PER_ENTRY > MEMORY:
+    if entries * BYTES_PER_ENTRY > MEMORY or entries > _allowed.get():
         raise TooDense(entries)
+
+
+@contextmanager
+def at_most(entries: float) -> Iterator[None]:
+    """In this block, a pattern with more entries counts as too dense."""
+    token = _allowed.set(entries)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
 
 
 class Table(NamedTuple):

@@ -27,7 +27,7 @@ from tape.ops.indexing import GATHER
 from tape.ops.shapes import RESHAPE
 from tape.recorder.replay import call
 from tape.recorder.tensor import Tensor, from_numpy
-from tape.recorder.tracing import graph_of
+from tape.recorder.tracing import graph_of, replay
 from tape.transforms.mapping import map_flat
 
 MAX_ELEMENTS = 1 << 22  # in one node's products. Beyond that, the seeds are taken a chunk at a time.
@@ -40,6 +40,7 @@ class Problem(NamedTuple):
     unknowns: int
     order: int
     careful: bool = False  # each seed is its own mask, so that an infinite slope spoils no other entry
+    gathers: Graph | None = None  # from the arguments to the graph's first inputs, if it has more than those
 
     def seed_types(self, mode: str) -> Sequence[Type]:
         outputs = mode == "reverse" and self.order == 1
@@ -47,6 +48,8 @@ class Problem(NamedTuple):
 
     def product(self, arguments: Sequence[Tensor], mode: str) -> Function:
         """The Jacobian times a seed, or in reverse mode a seed times the Jacobian."""
+        if self.gathers is not None:
+            arguments = [*replay(self.gathers)(*arguments), *arguments]
         function, point = of_first(self.graph, arguments, self.unknowns), arguments[: self.unknowns]
         every = [True] * len(point)
 

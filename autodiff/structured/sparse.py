@@ -4,13 +4,15 @@ The pattern is that of the derivative's own graph, so it follows each op's rule,
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from autodiff.structured import colouring
-from autodiff.structured.dependence import TooDense, require_room
+from autodiff.structured.dependence import TooDense, at_most, require_room
+from autodiff.structured.gathers import after_gathers, entry_order
 from autodiff.structured.matrices import Template
 from autodiff.structured.patterns import pattern
 from autodiff.structured.products import Problem, evaluator
@@ -22,6 +24,7 @@ from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import GradientError, TraceError
 from tape.ir import schema
 from tape.ir.graph import Graph
+from tape.recorder.replay import call
 from tape.recorder.tensor import Tensor, from_numpy
 from tape.recorder.tracing import graph_of, trace
 
@@ -113,20 +116,44 @@ def _plan(problem: Problem, arguments: Sequence[Tensor]) -> _Plan:
     plan = None if consulted is None else _plans.get(key(consulted))
     if plan is not None:
         return plan
-    found, consulted = pattern(linear.graph, operands, linear.moving)
-    found = found + found.T if problem.order == 2 else found.T.tocsr() if linear.transposed else found
-    found.sort_indices()
-    compression = _compressed(problem, arguments, found, linear.modes)
+    found, consulted = _pattern(problem, linear, operands)
+    solved, compression = problem, _compressed(problem, arguments, found, linear.modes)
+    if problem.order == 1 and operands is arguments:
+        with suppress(TooDense), at_most(8 * found.nnz):  # it is of use only if it has no more entries in the end
+            solved, compression = _by_gathered_values(problem, arguments, found, compression)
     colours = colouring.count(compression.column_colours), colouring.count(compression.row_colours)
-    products = colours[0] * found.shape[0] + colours[1] * found.shape[1]
+    products = colours[0] * found.shape[0] + colours[1] * len(compression.column_colours)
     require_room(products / 4)
     index_type = np.int32 if max(products, found.nnz, *found.shape) < 2**31 else np.int64
     found.indices, found.indptr = found.indices.astype(index_type), found.indptr.astype(index_type)  # for SuperLU
     tensors = [from_numpy(x, index_type) for x in compression]
     fixed = consulted if operands is arguments else None
-    plan = _Plan(Template(found), evaluator(problem, arguments, fixed, tensors, colours))
+    plan = _Plan(Template(found), evaluator(solved, arguments, fixed, tensors, colours))
     _consulted.put(linear, consulted, graph_weight(len(linear.graph.nodes)))
     return _plans.put(key(consulted), plan, products + found.nnz + 50 * graph_weight(len(linear.graph.nodes)))
+
+
+def _pattern(problem: Problem, linear: _Linear, operands: Sequence[Tensor]) -> tuple[sparse.csr_array, list[int]]:
+    found, consulted = pattern(linear.graph, operands, linear.moving)
+    found = found + found.T if problem.order == 2 else found.T.tocsr() if linear.transposed else found
+    found.sort_indices()
+    return found, consulted
+
+
+def _by_gathered_values(
+    problem: Problem, arguments: Sequence[Tensor], found: sparse.csr_array, compression: colouring.Compression
+) -> tuple[Problem, colouring.Compression]:
+    """The problem as `autodiff.structured.gathers` puts it, with its colouring, if that takes fewer products."""
+    if compression.cost() > 2 * colouring.REVERSE_COST and (split := after_gathers(problem)):
+        gathers, rest = split
+        inputs = [*call(gathers, arguments), *arguments]
+        linear, operands = _linearised(rest, inputs)
+        part = _pattern(rest, linear, operands)[0]
+        if (order := entry_order(found, part, gathers, arguments, problem.unknowns)) is not None:
+            other = _compressed(rest, inputs, part, linear.modes)
+            if other.cost() < compression.cost():
+                return rest._replace(gathers=gathers), other._replace(places=other.places[order])
+    return problem, compression
 
 
 def _compressed(

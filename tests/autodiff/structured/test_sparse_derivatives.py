@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autodiff as ad
-from autodiff.structured import colouring
+from autodiff.structured import colouring, sparse
 from tests import programs
 
 RNG = np.random.default_rng(0)
@@ -235,3 +235,29 @@ def test_a_stiff_pde_is_integrated_with_its_sparse_jacobian():
     solution = scipy.integrate.solve_ivp(fisher, (0, 4), wave(0)[1:-1], "Radau", jac=jacobian, rtol=1e-6, atol=1e-9)
     assert solution.success and solution.njev and solution.nfev < 500
     np.testing.assert_allclose(solution.y[:, -1], wave(4)[1:-1], atol=1e-3)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ad.jit])
+def test_rows_that_gather_their_unknowns_follow_their_indices_and_keep_an_infinite_slope_apart(wrap):
+    shared, own = np.arange(30) % 2, np.arange(30) // 3 + 2
+
+    def residuals(x):
+        blocks = ad.reshape(x, (-1, 4))
+        return ad.sum(ad.sqrt(blocks[shared]) * blocks[own], 1) * x[-30:] ** 2
+
+    jacobian, x = wrap(ad.sparse_jacobian(residuals)), np.linspace(1, 2, 80)
+    for point in (x, x - 1):  # the second has an infinite slope
+        np.testing.assert_allclose(jacobian(point).toarray(), ad.jacobian(residuals)(point))
+    own[:] = shared  # each entry is now the sum of two
+    np.testing.assert_allclose(jacobian(x).toarray(), ad.jacobian(residuals)(x))
+
+
+def test_bundle_adjustment_takes_a_product_for_each_coordinate_of_a_view(monkeypatch):
+    colours, evaluator = [], sparse.evaluator
+    monkeypatch.setattr(sparse, "evaluator", lambda *args: colours.append(args[-1]) or evaluator(*args))
+    by, which = np.arange(30) % 2, np.arange(30) // 2
+    errors = lambda cameras, points: ad.sin(cameras[by] * points[which]) @ MATRIX[:, :2]
+    arguments = X[:6].reshape(2, 3), np.linspace(1, 2, 45).reshape(15, 3)
+    expected = [block.numpy().reshape(60, -1) for block in ad.jacobian(errors, (0, 1))(*arguments)]
+    np.testing.assert_allclose(ad.sparse_jacobian(errors, (0, 1))(*arguments).toarray(), np.hstack(expected))
+    assert colours == [(0, 2)]
