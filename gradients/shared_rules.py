@@ -38,7 +38,9 @@ class SharedRule:
     def recorded(self, values: Values, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Record its graph at these sizes."""
         pairs = zip(graph.body, self._types_and_attrs(*values), strict=True)
-        body = [(signature(op.schema, types, **attrs), *operands) for (op, *operands), (types, attrs) in pairs]
+        body: list[Any] = [
+            (signature(op.schema, types, **attrs), *operands) for (op, *operands), (types, attrs) in pairs
+        ]
         return REPLAY.call(Graph([*graph.nodes[: graph.arity], *body], graph.arity, graph.outputs), arguments)
 
 

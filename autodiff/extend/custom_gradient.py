@@ -159,6 +159,8 @@ class _UserBackward:
         """One entry per array argument. Arguments that are not arrays, such as `self`, may be skipped."""
         arguments = self.structure.children
         listed = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if self.structure.flat and len(listed) == len(self.places) == len(arguments):  # the usual case
+            return listed
         one_container = len(arguments) == 1 and bool(arguments[0].children)
         ends = list(accumulate(argument.num_leaves for argument in arguments))
         has_arrays = [

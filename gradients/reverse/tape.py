@@ -11,7 +11,8 @@ from gradients.flags import spread
 from gradients.flat_points import NEVER
 from gradients.masks import Masked
 from gradients.reverse.active_span import active_span
-from gradients.reverse.backward_pass import BackwardPass, GradientRequest, Segment, Target
+from gradients.reverse.backward_pass import BackwardPass
+from gradients.reverse.schedule import GradientRequest, Segment, Target
 from tape import ops
 from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import GradientError

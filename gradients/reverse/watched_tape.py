@@ -8,7 +8,7 @@ from operator import add
 from typing import Any
 from weakref import ref
 
-from gradients.reverse.backward_pass import named_equations
+from gradients.reverse.schedule import named_equations
 from gradients.reverse.tape import Seeds, Tape
 from tape.errors import GradientError
 from tape.ir.graph import Graph, ancestors
