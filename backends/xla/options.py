@@ -16,13 +16,14 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         # The YNNPACK library would also take convolutions, where it is slower, and reductions, where it gains nothing,
         # skips NaN in `max`, and with JAX 0.10 crashes on `sum(x * v * x)` if `v` has shape (1,).
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors, they gain up to a fifth
     },
     # Triton's matrix products take ten times as long to compile, and run no faster. The expander stays on here: a GPU's
     # compiler runs it after fusing, and has no code for a barrier.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
 
-THREADED_BYTES = 1 << 20  # up to this size, sharing an op between threads costs more than it saves
+THREADED_BYTES = 1 << 18  # below this size, sharing an op between threads costs more than it saves
 SEQUENTIAL_BYTES = 1 << 13  # and up to this one so does running ops side by side, by a third in a Kalman filter
 SEQUENTIAL = {
     "xla_cpu_experimental_ynn_fusion_type": "",
@@ -40,7 +41,7 @@ def compiler_options(platform: str, graph: Graph) -> dict[str, Any] | None:
     if lowering.barrier_in_loop:  # this pass makes one kernel of a small loop, and aborts at a barrier in it
         passes.append("small-while-loop-hoisting")
     largest = max((type_.nbytes for op in graph.signatures() for type_ in (*op.inputs, *op.outputs)), default=0)
-    if largest <= THREADED_BYTES:
+    if largest < THREADED_BYTES:
         passes.append("cpu-parallel-task-assigner")
     if largest <= SEQUENTIAL_BYTES:
         options = options | SEQUENTIAL
