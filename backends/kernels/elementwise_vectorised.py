@@ -112,4 +112,7 @@ def fastest(name: str, signature: Signature) -> Bound:
     result = signature.type
     large = isinstance(result.size, int) and result.size >= MIN_SIZE  # an exported size may be a symbol
     vectorised = {} if not large or result.kind != "f" else _WIDE if result.dtype == np.float64 else _FUNCTIONS
-    return by_platform(getattr(jnp, name), cpu=vectorised.get(name) or _GUARDED.get(name))
+    if name not in vectorised:
+        return by_platform(getattr(jnp, name), cpu=_GUARDED.get(name))
+    # Fused into each of its users, a polynomial would be computed several times, in loops too long to vectorise.
+    return by_platform(getattr(jnp, name), cpu=lambda *operands: barrier(vectorised[name](*operands)))

@@ -155,12 +155,24 @@ def gather_on_numpy(xp: Any, x: Array, *indices: Array, axis: int) -> Array:
     return np.array(x[(slice(None),) * axis + indices], copy=None if any(i.ndim for i in indices) else True)
 
 
+def _by_elements(xp: Any, x: Array, place: Array, axis: int) -> tuple[Array, Array, int]:
+    """An index into the last axis, as one into the flattened array. XLA would transpose, and go column by column."""
+    if not 0 < axis == x.ndim - 1 or type(x.size) is not int or not x.size:
+        return x, place, axis
+    starts = xp.arange(0, x.size, x.shape[axis]).reshape(*x.shape[:axis], *[1] * place.ndim)
+    return x.reshape(-1), starts + place, 0
+
+
 @kernel("Gather", backend=XLA)
 def gather_on_xla(xp: Any, x: Array, *indices: Array, axis: int) -> Array:
     x, place = _merged(x, indices, axis)
     if x.shape[axis] == 0:  # then there are no indices, or a check has failed
         x = xp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
-    return x.at[(*[slice(None)] * axis, place)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def read(x: Array, place: Array, axis: int = axis) -> Array:
+        return x.at[(*[slice(None)] * axis, place)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return by_platform(read, cpu=lambda x, place: read(*_by_elements(xp, x, place, axis)))(x, place)
 
 
 def _may_drift(ufunc: np.ufunc | None, x: Array, place: Array) -> bool:
@@ -242,9 +254,8 @@ def scatter_on_xla(xp: Any, x: Array, values: Array, *indices: Array, axis: int,
     crowded = may_drift and _is_crowded(xp, place)
     if ufunc is None and place.ndim:  # XLA lets any write win, so send the others out of bounds
         place = xp.where(last_writes(xp, place.reshape(-1)).reshape(place.shape), place, merged.shape[axis])
-    if ufunc is not None and 0 < axis == merged.ndim - 1 and type(merged.size) is int:  # XLA would go column by column
-        starts = xp.arange(0, merged.size, merged.shape[axis]).reshape(*merged.shape[:axis], *[1] * place.ndim)
-        merged, place, axis = merged.reshape(-1), starts + place, 0
+    if ufunc is not None:
+        merged, place, axis = _by_elements(xp, merged, place, axis)
 
     def write(old: Array, new: Array) -> Array:
         at = old.at[(*[slice(None)] * axis, place)]

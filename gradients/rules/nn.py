@@ -4,7 +4,7 @@ from gradients.registry import Op, register_gradient
 from gradients.rules.reductions import kept
 from gradients.rules.slopes import promoted, slope
 from tape import ops
-from tape.ir.types import Axes
+from tape.ir.types import HALVES, Axes
 from tape.recorder.tensor import Tensor
 
 Pair = tuple[Tensor, Tensor]
@@ -60,7 +60,9 @@ def softmax(op: Op, grad: Tensor) -> Tensor:
 
 @register_gradient("LogSoftmax")
 def log_softmax(op: Op, grad: Tensor) -> Tensor:
-    return _balanced(grad, ops.softmax(op.inputs[0], op.attrs["axes"]), op.attrs["axes"])
+    # A result that was rounded to half precision is too rough to take the exponential of.
+    (x,), (y,), axes = op.inputs, op.outputs, op.attrs["axes"]
+    return _balanced(grad, ops.softmax(x, axes) if y.dtype in HALVES else ops.exp(y), axes)
 
 
 @register_gradient("LogSumExp")
