@@ -8,7 +8,8 @@ from backends.passes.simplify import Simplifier
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import TO_DEVICE, Schema
 from tape.ir.types import HALVES, type_of
-from tape.ops.arithmetic import ADD, CONJ, MUL, NEG, SUB
+from tape.ops.arithmetic import ADD, CAST, CONJ, MUL, NEG, SUB
+from tape.ops.creation import SIZE
 from tape.ops.products import MATMUL
 from tape.ops.reductions import SUM, count
 from tape.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
@@ -77,7 +78,10 @@ def _sum(graph: Rewriter, node: Node) -> int | None:
     shape = (1,) * (op.inputs[0].ndim - graph.type(small).ndim) + graph.type(small).shape
     repeats = count(op.inputs[0].shape, axes) // count(shape, axes)
     total = graph.op(SUM, graph.shaped(RESHAPE, small, shape), axes=axes)
-    factor = graph.op(CONSTANT, **constant_attrs(repeats, type_of((), op.type.dtype)))
+    if type(repeats) is int:
+        factor = graph.op(CONSTANT, **constant_attrs(repeats, type_of((), op.type.dtype)))
+    else:
+        factor = graph.op(CAST, graph.op(SIZE, size=repeats), dtype=op.type.dtype)
     return graph.shaped(BROADCAST, graph.op(MUL, total, factor), op.type.shape)
 
 

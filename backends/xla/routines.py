@@ -16,6 +16,7 @@ from tape.ir.graph import Graph
 from tape.ir.schema import ITEM, Signature
 from tape.ops.control import SCAN, WHILE
 from tape.ops.indexing import GATHER, SLICE, SLICE_UPDATE
+from tape.ops.masks import REQUIRE_FINITE
 from tape.ops.products import MATMUL
 from tape.ops.shapes import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
 from tape.recorder.tracing import CONSTANT
@@ -24,6 +25,7 @@ SMALL_BYTES = 1 << 15
 _LOOPS = {SCAN, WHILE}
 # The ops that a routine can hold at any size.
 _STRUCTURAL = _LOOPS | {BROADCAST, CONCAT, CONSTANT, GATHER, ITEM, RESHAPE, SLICE, SLICE_UPDATE, STACK, TRANSPOSE}
+_STRUCTURAL |= {REQUIRE_FINITE}
 
 
 def suits_routine(graph: Graph) -> bool:
