@@ -19,8 +19,9 @@ from gradients.two_forms import TwoForms
 from tape import ops
 from tape.errors import TraceError
 from tape.ir.graph import Builder, Graph
-from tape.ir.schema import input_node, signature
+from tape.ir.schema import Signature, input_node, signature
 from tape.ir.types import HALVES, Type, float32
+from tape.ops.arithmetic import CAST
 from tape.ops.control import AFTER
 from tape.ops.hoisting import hoisted
 from tape.ops.indexing import GATHER
@@ -31,6 +32,7 @@ from tape.recorder.tracing import graph_of, replay
 from tape.transforms.mapping import map_flat
 
 MAX_ELEMENTS = 1 << 22  # in one node's products. Beyond that, the seeds are taken a chunk at a time.
+LARGE_BYTES = 4096  # a smaller array costs XLA the same however it is stored or fused
 
 
 class Problem(NamedTuple):
@@ -102,7 +104,7 @@ def evaluator(
     constants = [inputs[index] for index in order[len(changing) :]]
     if sum(type_.size for type_ in before.output_types) <= MAX_ELEMENTS:
         graph, constants = rest, list(call(before, constants))
-    graph, constants = _fenced(graph), [from_numpy(x._array()) for x in constants]
+    graph, constants = _with_small_constants(_fenced(graph), [x._array() for x in constants])
     # Both forms take all the inputs and then the constants, and each uses its own.
     count, types = len(inputs), types + [x.type for x in constants]
 
@@ -115,13 +117,39 @@ def evaluator(
     return lambda arguments: call(callee, [*arguments, *tensors, *constants])
 
 
+def _with_small_constants(graph: Graph, arrays: Sequence[np.ndarray]) -> tuple[Graph, list[Tensor]]:
+    """The graph and its last inputs, with bytes for those that hold only small whole numbers.
+
+    Seeds do, and what stencils make of them. Reading them as floats makes a large Jacobian take half as long again.
+    """
+    first, constants = graph.arity - len(arrays), []
+    for x in arrays:
+        with np.errstate(invalid="ignore"):
+            small = x.astype(np.int8) if x.dtype.kind == "f" and x.nbytes >= LARGE_BYTES else x
+        constants.append(from_numpy(small if np.array_equal(small, x) else x))
+    builder = Builder([*graph.nodes[:first], *[input_node(x.type) for x in constants]])
+    places = list(range(graph.arity))
+    for place, (x, array) in enumerate(zip(constants, arrays, strict=True), first):
+        if x.dtype != array.dtype:
+            places[place] = builder.add((signature(CAST, (x.type,), dtype=array.dtype), place))
+    return builder.graph(graph.emit(builder, places)), constants
+
+
+def _moves_elements(op: Signature) -> bool:
+    """Whether the op is a gather, or a reshape that does more than add or drop axes of size one."""
+    if op.schema is not RESHAPE:
+        return op.schema is GATHER
+    before, after = ([size for size in type_.shape if size != 1] for type_ in (op.inputs[0], op.type))
+    return before != after
+
+
 def _fenced(graph: Graph) -> Graph:
     """XLA does not vectorise work that it fuses into a reshape or gather. Barriers halve a Hessian's time."""
     builder = Builder(graph.nodes[: graph.arity])
     places = list(range(graph.arity))
     for op, *operands in graph.nodes[graph.arity :]:
         operands = [places[operand] for operand in operands]
-        if op.schema in (RESHAPE, GATHER) and operands[0] >= graph.arity and op.inputs[0].nbytes >= 4096:
+        if _moves_elements(op) and operands[0] >= graph.arity and op.inputs[0].nbytes >= LARGE_BYTES:
             operands[0] = builder.add((signature(AFTER, op.inputs[:1]), operands[0]))
         places.append(builder.add((op, *operands)))
     return builder.graph([places[position] for position in graph.outputs])
