@@ -82,10 +82,11 @@ def run_shared(
     work = program.work
     inputs, donated = [fetch(data[p]) for p in work.sources], {id(data[p]) for p in work.dead}
     results = QUIET.copy().run(program.plan.run, values, inputs, donated, undo)
-    if program.speculates and Failure in map(type, results):
+    if Failure in map(type, results):  # the flush's own program will find out why
         while undo:
             undo.pop()()
-        _flushes.put(key, _Flushes(outline, careful=True), weight)
+        if program.speculates:
+            _flushes.put(key, _Flushes(outline, careful=True), weight)
         return None
     totals.numpy_runs += 1
     if settings.observer is not None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from tape.ir.outlines import Sizes
-from tape.ir.symbolic_sizes import Size, Symbol, unknown_sizes
+from tape.ir.symbolic_sizes import Size, Symbol, holds_unknown, unknown_sizes
 from tape.ir.types import Type, type_of
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Symbols:
                 return f"({''.join([text(item) + ', ' for item in x])})"
             if type(x) is dict:
                 return f"{{{', '.join([f'{text(key)}: {text(item)}' for key, item in x.items()])}}}"
-            if type(x) is Type and type(x.size) is not int:
+            if type(x) is Type and holds_unknown(x.shape):
                 return f"type_of{text((x.shape, x.dtype, x.device, x.weak))}"
             if type(x) in (int, Size):
                 return str(x)

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import autodiff as ad
 from autodiff.testing.op_inputs import _sample_reduction
@@ -59,6 +61,12 @@ def test_sizes_that_were_related_by_chance_need_not_stay_so(shared):
     assert all(shared[2:])
 
 
+def test_an_empty_axis_beside_one_that_changes():
+    curvature = ad.grad(lambda x: ad.sum(ad.grad(lambda x: ad.sum(x[:0] ** 2) + ad.sum(x**3))(x)))
+    for size in range(2, 10):
+        assert curvature(np.ones((2, size))).tolist() == [[6] * size] * 2
+
+
 def test_a_family_gets_its_masks_once_one_member_needs_them(shared):
     for size in range(11, 24):
         x = np.linspace(0.5 if size < 16 else -1, 1, size)
@@ -84,6 +92,58 @@ def test_a_large_buffer_is_written_in_place_by_slices_that_grow(shared):
         addresses.add(x._array().ctypes.data)
     assert x[:12].tolist() == [10, *range(10, -1, -1)]
     assert sum(shared) >= 6 and len(addresses) <= 2
+
+
+def written(x, key, values):
+    x = x * 1
+    x[key] = values
+    return x
+
+
+# Each makes an (n, m) array from two others, through sizes that are related to those.
+STEPS = [
+    lambda x, y: np.tanh(x) * y,
+    lambda x, y: x - np.mean(y, 0),
+    lambda x, y: x / (1 + np.var(y, axis=1, keepdims=True)),
+    lambda x, y: np.sin(x @ y.T) @ y / len(x),
+    lambda x, y: np.roll(x, 1, 0) + y[::-1],
+    lambda x, y: np.concatenate([x[1:], y[:1]]),
+    lambda x, y: np.concatenate([x, y], 1)[:, 1:][:, : x.shape[1]],
+    lambda x, y: np.pad(np.diff(x, axis=1), ((0, 0), (1, 0))),
+    lambda x, y: np.cumsum(x.reshape(-1)).reshape(x.shape[::-1]).T / x.size,
+    lambda x, y: np.sort(x + y / 7, axis=0),
+    lambda x, y: np.tril(x) + np.trace(y) / len(y),
+    lambda x, y: x[np.arange(len(x)) // 2] * np.max(y + x / 3),
+    lambda x, y: np.where(x > 0.1731, np.sqrt(np.abs(x) + 0.1), y),
+    lambda x, y: np.stack([x, y, x * y]).sum(0) / 3,
+    lambda x, y: np.tile(x, (2, 1))[::2],
+    lambda x, y: np.linalg.solve(x @ x.T + np.eye(len(x)), y),
+    lambda x, y: np.einsum("ij,kj,k->ij", x, y, y[:, 0]) / len(x),
+    lambda x, y: written(x, slice(len(x) // 2, None), y[len(x) // 2 :] * 2),
+    lambda x, y: x + np.sum(y[y[:, 0] > 0.0917], 0) / len(y),
+    lambda x, y: x * np.prod(np.cos(y), 1)[:, None],
+]
+shapes = st.tuples(st.integers(1, 7), st.integers(2, 7))
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=5), st.lists(shapes, min_size=14, max_size=14))
+def test_random_programs_are_right_in_every_mode_at_every_size(steps, sizes):
+    def f(x):
+        y = np.cos(3 * x)
+        for step in steps:
+            x, y = step(x, y), x
+        return np.sum(np.sin(x) * y)
+
+    rng = np.random.default_rng(0)
+    for shape in sizes:
+        x, v = rng.normal(size=(2, *shape))
+        slope = (f(x + 1e-6 * v) - f(x - 1e-6 * v)) / 2e-6
+        value, gradient = ad.value_and_grad(f)(x)
+        np.testing.assert_allclose(value, f(x), 1e-9, 1e-12)
+        np.testing.assert_allclose([np.vdot(gradient.numpy(), v), ad.jvp(f, (x,), (v,))[1]], slope, 1e-5, 1e-6)
+        curvature = ad.grad(lambda x, v=v: ad.sum(ad.grad(f)(x) * v))(x)
+        np.testing.assert_allclose(curvature, ad.jvp(ad.grad(f), (x,), (v,))[1], 1e-7, 1e-9)
 
 
 class Draw:
