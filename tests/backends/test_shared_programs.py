@@ -138,7 +138,7 @@ def test_random_programs_are_right_in_every_mode_at_every_size(steps, sizes):
     rng = np.random.default_rng(0)
     for shape in sizes:
         x, v = rng.normal(size=(2, *shape))
-        slope = (f(x + 1e-6 * v) - f(x - 1e-6 * v)) / 2e-6
+        slope = (f(x + 1e-7 * v) - f(x - 1e-7 * v)) / 2e-7
         value, gradient = ad.value_and_grad(f)(x)
         np.testing.assert_allclose(value, f(x), 1e-9, 1e-12)
         np.testing.assert_allclose([np.vdot(gradient.numpy(), v), ad.jvp(f, (x,), (v,))[1]], slope, 1e-5, 1e-6)
