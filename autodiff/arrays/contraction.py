@@ -112,7 +112,8 @@ def _contract(inputs: list[str], output: str, sizes: dict[str, int], dtype: np.d
     terms = [_plain(Term(ops.cast(x, dtype), labels), sizes) for x, labels in zip(arrays, inputs, strict=True)]
     equation = ",".join(term.labels for term in terms) + "->" + output
     shapes = [[max(size, 1) if type(size) is int else TYPICAL_SIZE for size in term.x.shape] for term in terms]
-    for step in opt_einsum.contract_path(equation, *shapes, shapes=True)[0]:
+    path = opt_einsum.contract_path(equation, *shapes, shapes=True)[0] if len(terms) > 2 else [range(len(terms))]
+    for step in path:
         first, *rest = [terms.pop(index) for index in sorted(step, reverse=True)][::-1]
         while rest:
             second = rest.pop()

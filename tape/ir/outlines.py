@@ -13,7 +13,7 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from tape.cache import Cache, shared_cache
-from tape.ir.graph import Node
+from tape.ir.graph import Graph, Node
 from tape.ir.schema import CALL, Signature
 from tape.ir.types import Type, type_of
 
@@ -61,9 +61,9 @@ def _attrs_with(op: Signature, size: Callable[[int], Any], type_: Type | None) -
 
 
 def _is_resizable(op: Signature) -> bool:
-    """The graphs that an op holds, and a user's code, are for one size."""
+    """A loop's or branch's graphs, a function under `jit` and a user's code are for one size."""
     if op.schema is CALL:
-        return isinstance(op.attrs["callee"], Resizable)
+        return isinstance(op.attrs["callee"], Resizable | Graph) and not op.attrs["compile"]
     return not (op.graphs or op.schema.user_defined)
 
 
@@ -95,6 +95,34 @@ def outlines(ops: Sequence[Signature]) -> tuple[int, ...]:
     return tuple(map(outline, ops)) if None in found else found
 
 
+def _calls(nodes: Sequence[Node]) -> dict[int, Any]:
+    """The callees that can be resized, by position."""
+    ops = enumerate(map(_signature, nodes))
+    return {position: op.attrs["callee"] for position, op in ops if op.schema is CALL and _is_resizable(op)}
+
+
+def _parts(nodes: Sequence[Node]) -> tuple[Hashable, list[Signature]]:
+    """As `Resizable.parts`. The callees' signatures come after the nodes' own."""
+    wiring: list[Hashable] = [tuple(map(_operands, nodes))]
+    ops = list(map(_signature, nodes))
+    for callee in _calls(nodes).values():
+        inner, inner_ops = _parts(callee.nodes) if isinstance(callee, Graph) else callee.parts()
+        wiring.append((inner, callee.arity, callee.outputs) if isinstance(callee, Graph) else inner)
+        ops += inner_ops
+    return tuple(wiring), ops
+
+
+def _with_signatures(nodes: Sequence[Node], given: Iterator[Signature]) -> tuple[Node, ...]:
+    ops = list(islice(given, len(nodes)))
+    for position, callee in _calls(nodes).items():
+        if isinstance(callee, Graph):
+            callee = Graph(_with_signatures(callee.nodes, given), callee.arity, callee.outputs)
+        else:
+            callee = callee.with_signatures(given)
+        ops[position] = Signature(CALL, (), {"callee": callee, "compile": False}, ops[position].type)
+    return tuple([(op, *node[1:]) for op, node in zip(ops, nodes, strict=True)])
+
+
 class Outline:
     """The outline of some nodes, with that of their callees.
 
@@ -103,30 +131,19 @@ class Outline:
         sizes: those of all the signatures, one after another.
     """
 
-    __slots__ = ("calls", "key", "nodes", "ops", "sizes")
+    __slots__ = ("key", "nodes", "ops", "sizes")
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes, self.ops = nodes, list(map(_signature, nodes))
-        self.calls = [p for p, op in enumerate(self.ops) if op.schema is CALL and _is_resizable(op)]
-        key: list[Any] = [tuple(map(_operands, nodes))]
-        for position in self.calls:
-            wiring, ops = self.ops[position].attrs["callee"].parts()
-            key.append(wiring)
-            self.ops += ops
-        self.key = (*key, outlines(self.ops))
+        wiring, self.ops = _parts(nodes)
+        self.nodes, self.key = nodes, (wiring, outlines(self.ops))
         self.sizes = tuple(chain.from_iterable(map(_sizes, self.ops)))
 
     def resized(self, sizes: Sizes) -> tuple[Node, ...]:
-        """The nodes with these sizes in place of their own. Ops that come out equal share a signature."""
+        """The nodes with symbols in place of some of their sizes. Ops that come out equal share a signature."""
         rest, made, ops = iter(sizes), dict[Any, Signature](), []
         for op in self.ops:
             own = tuple(islice(rest, len(op.sizes)))
-            if any(type(size) is not int or size != old for size, old in zip(own, op.sizes, strict=True)):
+            if any(type(size) is not int for size in own):
                 op = made.get(key := (op.outline, own)) or made.setdefault(key, resized(op, own))
             ops.append(op)
-        inner = iter(ops[len(self.nodes) :])
-        for position in self.calls:
-            call = self.ops[position]
-            attrs = call.attrs | {"callee": call.attrs["callee"].with_signatures(inner)}
-            ops[position] = Signature(CALL, (), attrs, ops[position].type)
-        return tuple([(op, *node[1:]) for op, node in zip(ops, self.nodes, strict=False)])
+        return _with_signatures(self.nodes, iter(ops))

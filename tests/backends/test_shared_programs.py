@@ -67,6 +67,15 @@ def test_an_empty_axis_beside_one_that_changes():
         assert curvature(np.ones((2, size))).tolist() == [[6] * size] * 2
 
 
+def test_called_graphs_change_size_too_and_are_told_apart(shared):
+    rng = np.random.default_rng(0)
+    for size in range(3000, 3008):
+        x = rng.normal(size=(size, 40))
+        for f in (np.sin, np.cos):
+            np.testing.assert_allclose(ad.vmap(lambda row, f=f: f(row) @ row)(x), np.sum(f(x) * x, 1))
+    assert all(shared[-4:])
+
+
 def test_a_family_gets_its_masks_once_one_member_needs_them(shared):
     for size in range(11, 24):
         x = np.linspace(0.5 if size < 16 else -1, 1, size)
@@ -132,7 +141,7 @@ def test_random_programs_are_right_in_every_mode_at_every_size(steps, sizes):
     def f(x):
         y = np.cos(3 * x)
         for step in steps:
-            x, y = step(x, y), x
+            x, y = np.arctan(step(x, y)), x
         return np.sum(np.sin(x) * y)
 
     rng = np.random.default_rng(0)
