@@ -213,11 +213,12 @@ class Derivative:
             )
             op.outputs = tuple(map(masks.finite_outside, op.outputs, given))
         gradients: list[Any] = self._run_flat(op, grads, flat)
-        if is_masked and masks.is_bilinear(signature) and sum(op.needs) == 1:  # else a gradient is as large as a copy
-            index = op.needs.index(True)
-            product = partial(self._gradient_of_product, op, index, flat)
-            zeroed, factor = gradients[index], inputs[1 - index]
-            gradients[index] = masks.with_other_forms(zeroed, product, grads[0], arrived[0], factor)
+        # Where both gradients of a matrix product are needed, one is as large as any copy, and backends undo the copy.
+        if is_masked and masks.is_bilinear(signature) and (sum(op.needs) == 1 or masks.has_windows(signature)):
+            for index in compress(range(2), op.needs):
+                product = partial(self._gradient_of_product, op, index, flat)
+                zeroed, factor = gradients[index], inputs[1 - index]
+                gradients[index] = masks.with_other_forms(signature, zeroed, product, grads[0], arrived[0], factor)
         results: list[Masked | None] = []
         for index, x in enumerate(gradients):
             if x is None or not is_masked:

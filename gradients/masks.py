@@ -19,6 +19,8 @@ from tape.ops.masks import MASK, MASKED_PRODUCT
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 
+Product = Callable[[Tensor, Tensor], Tensor]  # a function that is linear in each of its two arguments
+
 LOPSIDED = 4  # a factor that is this many times the size of the rest of its product is not copied for each example
 
 
@@ -64,27 +66,33 @@ def is_bilinear(op: Signature) -> bool:
 
 
 def with_other_forms(
-    zeroed: Tensor, product: Callable[[Tensor, Tensor], Tensor], x: Tensor, selected: Tensor, factor: Tensor
+    op: Signature, zeroed: Tensor, product: Product, x: Tensor, selected: Tensor, factor: Tensor
 ) -> Tensor:
     """`zeroed` is `product(x, factor)`, with the factor made finite where it meets nothing that is selected in `x`.
 
-    If the factor is large, this adds a form for `vmap` to choose, in which the mask does not change the factor. All
-    that is not finite is taken out of it, and each result counts the infinities and NaNs that it would have met.
+    Under `vmap` that copies a shared factor for each example. If the factor is large, or `op` is a convolution, which
+    is slow with a kernel for each example, this adds the forms of `MASKED_PRODUCT` that have no such copy.
     """
     sizes = factor.size, x.size, zeroed.size
-    if not factor.type.inexact or any(type(size) is not int for size in sizes) or sizes[0] <= LOPSIDED * sum(sizes[1:]):
+    is_large = all(type(size) is int for size in sizes) and sizes[0] > LOPSIDED * sum(sizes[1:])
+    if not factor.type.inexact or not (is_large or has_windows(op)):
         return zeroed
     x, factor, selected = ops.stop_gradient(x), ops.stop_gradient(factor), selected != 0
+    counted = _by_counting(product, x, selected, factor) if is_large else zeroed
+    return apply(MASKED_PRODUCT, zeroed, counted, product(x, factor), selected, factor, shared=False)
+
+
+def _by_counting(product: Product, x: Tensor, selected: Tensor, factor: Tensor) -> Tensor:
+    """All that is not finite is taken out of the factor, and each result counts what it would have met of that."""
     finite = ops.isfinite(factor)
     met = ops.abs(product(as_mask(selected, x.type), as_mask(~finite, factor.type)))
-    if zeroed.type.kind == "c":
-        counted = ops.where(met > 0.5, nan, product(x, ops.where(finite, factor, 0)))
-    else:  # infinite terms give an infinite sum if they all have one sign
-        signs = ops.where(ops.isinf(factor), ops.sign(factor), 0)
-        balance = product(ops.sign(x), signs)
-        rest = ops.where(met > 0.5, ops.where(ops.abs(balance) + 0.5 >= met, balance * inf, nan), 0)
-        counted = product(x, ops.where(finite, factor, signs)) + rest
-    return apply(MASKED_PRODUCT, zeroed, counted, product(x, factor), selected, finite, shared=False)
+    if "c" in (x.type.kind, factor.type.kind):
+        return ops.where(met > 0.5, nan, product(x, ops.where(finite, factor, 0)))
+    # Infinite terms give an infinite sum if they all have one sign.
+    signs = ops.where(ops.isinf(factor), ops.sign(factor), 0)
+    balance = product(ops.sign(x), signs)
+    rest = ops.where(met > 0.5, ops.where(ops.abs(balance) + 0.5 >= met, balance * inf, nan), 0)
+    return product(x, ops.where(finite, factor, signs)) + rest
 
 
 def as_mask(flags: Tensor, type_: Type) -> Tensor:

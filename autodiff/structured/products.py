@@ -123,10 +123,10 @@ def _with_small_constants(graph: Graph, arrays: Sequence[np.ndarray]) -> tuple[G
     Seeds do, and what stencils make of them. Reading them as floats makes a large Jacobian take half as long again.
     """
     first, constants = graph.arity - len(arrays), []
-    for x in arrays:
+    for array in arrays:
         with np.errstate(invalid="ignore"):
-            small = x.astype(np.int8) if x.dtype.kind == "f" and x.nbytes >= LARGE_BYTES else x
-        constants.append(from_numpy(small if np.array_equal(small, x) else x))
+            small = array.astype(np.int8) if array.dtype.kind == "f" and array.nbytes >= LARGE_BYTES else array
+        constants.append(from_numpy(small if np.array_equal(small, array) else array))
     builder = Builder([*graph.nodes[:first], *[input_node(x.type) for x in constants]])
     places = list(range(graph.arity))
     for place, (x, array) in enumerate(zip(constants, arrays, strict=True), first):

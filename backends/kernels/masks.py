@@ -53,6 +53,12 @@ def require_finite(xp: Any, op: Signature) -> Bound:
         require(xp, reduce(xp.logical_and, parts), _not_finite)
         return x
 
+    def with_squares(x: Array) -> Array:
+        require(xp, xp.isfinite(np.vdot(x, x) if xp is np else xp.sum(x * x)), _not_finite)
+        return x
+
+    if op.attrs.get("squares"):
+        return with_squares
     if xp is not np and type(op.type.size) is int and op.type.size >= LARGE:
         return by_slices
     if xp is not np or op.type.dtype in HALVES:

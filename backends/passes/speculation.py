@@ -15,14 +15,17 @@ from backends.registry import calls_back
 from tape.ir.graph import Graph, Node, extract
 from tape.ir.schema import ITEM, TO_DEVICE, Schema, Signature, signature
 from tape.ir.types import HOST
+from tape.ops.arithmetic import STOP_GRADIENT
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE
 from tape.ops.masks import MASK, MASKED_PRODUCT, REPLACE, REQUIRE_FINITE
+from tape.ops.products import MATMUL
 from tape.ops.shapes import BROADCAST
 from tape.recorder.record import IDENTITY
 
 _UNREPAIRED = Schema("Unrepaired", lambda x: x, listed=False)  # stands for a repair between the two halves of the pass
 _REPAIRS = {MASK: 0, REPLACE: 0, MASKED_PRODUCT: 2}  # each with the operand that it repairs
 _CONTROL = (SCAN, COND, WHILE)
+LARGE_PRODUCT = 1 << 14  # elements. Two checks of its factors cost more than one of a smaller product.
 
 
 class SpeculatingSimplifier(Simplifier):
@@ -111,6 +114,8 @@ def _stripped(graph: Graph) -> Graph:
             nodes[position] = signature(IDENTITY, (op.type,)), nodes[operands[0]][1 + op.attrs["index"]]
         elif op.schema is ITEM:
             items.setdefault(operands[0], []).append(position)
+        elif op.schema is STOP_GRADIENT:  # in a loop's body, where it would need a check at each step
+            nodes[position] = signature(IDENTITY, op.inputs), operands[0]
         elif op.schema in _REPAIRS:
             nodes[position] = signature(_UNREPAIRED, (op.type,)), operands[_REPAIRS[op.schema]]
         elif op.schema in _CONTROL:
@@ -126,6 +131,12 @@ def _stripped(graph: Graph) -> Graph:
 # Then each value that a repair might have changed is followed through linear ops, and checked before any other.
 
 
+def _is_widening(op: Signature) -> bool:
+    if op.schema is not MATMUL or any(t.dtype != op.type.dtype for t in op.inputs) or op.type.dtype.char not in "fd":
+        return False
+    return op.type.size >= max(LARGE_PRODUCT, 4 * sum(type_.size for type_ in op.inputs))
+
+
 class _Checker(Rewriter):
     __slots__ = ("suspects",)
 
@@ -135,6 +146,20 @@ class _Checker(Rewriter):
 
     def checked(self, position: int) -> int:
         return self.op(REQUIRE_FINITE, position, line="") if position in self.suspects else position
+
+    def checked_outputs(self, outputs: Sequence[int]) -> list[int]:
+        """A large product of small factors, such as a gradient for each example, is checked by those.
+
+        No element of it exceeds the product of their norms. Checking it whole would double the time that it takes.
+        """
+        used, results = {operand for node in self.nodes for operand in node[1:]}, []
+        for position in outputs:
+            op, *operands = self.nodes[position]
+            if position in self.suspects and position not in used and _is_widening(op):
+                factors = [self.op(REQUIRE_FINITE, p, line="", squares=True) for p in operands]
+                position = super().add((op, *factors))
+            results.append(self.checked(position))
+        return results
 
     def add(self, node: Node) -> int:
         op, *operands = node
@@ -182,5 +207,5 @@ def _checked(graph: Graph, suspects: Sequence[bool], check_outputs: bool = False
     """The graph with its checks, given which inputs are suspect, and which outputs then are."""
     checker = _Checker(graph, suspects)
     outputs = graph.emit(checker, range(graph.arity))
-    outputs = list(map(checker.checked, outputs)) if check_outputs else outputs
+    outputs = checker.checked_outputs(outputs) if check_outputs else outputs
     return checker.graph(outputs), [position in checker.suspects for position in outputs]

@@ -67,5 +67,6 @@ MASKED_PRODUCT: Schema = Schema(
     validate=lambda inputs, *_: need_alike(inputs[1:3], inputs[:1] * 2, "its other forms"),
 )
 
-# Its input, but it fails unless that is finite. It stands where a backend has left repairs out.
-REQUIRE_FINITE = Schema("RequireFinite", lambda x, *, line: x, arity=1, can_fail=True, listed=False)
+# Its input, but it fails unless that is finite. It stands where a backend has left repairs out. With `squares`,
+# the sum of its squares must be finite too.
+REQUIRE_FINITE = Schema("RequireFinite", lambda x, *, line, squares=False: x, arity=1, can_fail=True, listed=False)

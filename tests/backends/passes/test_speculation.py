@@ -50,3 +50,13 @@ def test_a_jacobian_under_jit_has_its_masks_for_whatever_differentiates_or_batch
         assert slopes(x).tolist() == ad.jit(slopes)(x).tolist() == [[np.inf, 0], [0, factor / 4]]
         assert ad.vmap(slopes)(x[None]).tolist() == [[[np.inf, 0], [0, factor / 4]]]
         assert ad.grad(lambda x: slopes(x)[1, 1])(x).tolist() == [0, -factor / 32]
+
+
+@pytest.mark.parametrize("hidden", [1.0, np.nan, 1e200])
+def test_a_gradient_for_each_example_is_checked_by_its_factors(hidden, backend):
+    x, kept = np.random.default_rng(0).normal(size=(2, 16, 40)), np.arange(16) > 0
+    x[:, 0] = hidden
+    loss = lambda w, row, y, keep: ad.where(keep, (row @ w) @ y * y[0], 0)
+    found = ad.vmap(ad.grad(loss), (None, 0, 0, 0))(np.eye(40), *x, kept).numpy()
+    assert not found[0].any()
+    close(found[1:], x[0, 1:, :, None] * x[1, 1:, None] * x[1, 1:, :1, None])
