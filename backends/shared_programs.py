@@ -8,7 +8,6 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from backends.costs import OPTIMISE_RUNS
 from backends.devices import fetch
 from backends.numpy.any_size import AnySizePlan
 from backends.numpy.plan import QUIET, Undo
@@ -21,6 +20,8 @@ from tape.ir.graph import Node
 from tape.ir.outlines import Outline, outlines
 from tape.ir.polymorphism import Family, Symbols
 from tape.ir.types import HOST
+
+MAX_MEMBERS = 8  # that a family waits for, before it gets a program
 
 _signature = itemgetter(0)
 
@@ -53,7 +54,7 @@ class _Flushes:
     def __init__(self, outline: Outline, careful: bool = False) -> None:
         # Ops that repeat share their rules and kernels even without a program, which then takes longer to pay.
         repeats = len(outline.nodes) / len(set(outlines(outline.ops)))
-        self.careful, self.family = careful, Family[SharedProgram](min(max(2, int(2 * repeats)), OPTIMISE_RUNS))
+        self.careful, self.family = careful, Family[SharedProgram](min(max(2, int(2 * repeats)), MAX_MEMBERS))
 
 
 _flushes: Cache[_Flushes] = shared_cache("families of flushes")
