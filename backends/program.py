@@ -44,7 +44,7 @@ class State(IntEnum):
     """How far a program has come. It only moves down this list, and ends at one of the last three."""
 
     RECORDED = 0  # its graph is as it was recorded, and `due` is the run at which to consider optimising it
-    OPTIMISED = 1
+    OPTIMISED = 1  # `due` is the run at which to consider compiling it
     SCHEDULED = 2  # from here on, `due` is the first run that "auto" mode gives to XLA
     COMPILED = 3  # `compiled` runs it
     REFUSED = 4  # `refusal` says why XLA cannot
@@ -103,14 +103,20 @@ class Program:
             if self.runs > 1:
                 self._optimise()
             return
-        if mode == "auto" and self.state is RECORDED and not self.jitted:
+        if mode == "auto" and not self.jitted:
             if self.runs < self.due:
                 return
-            saving = costs.saving(self.graph)
-            wait = math.ceil(costs.OPTIMISE_NODE * len(self.graph.nodes) / saving) if saving > 0 else math.inf
-            if self.runs < (due := min(wait, costs.OPTIMISE_RUNS)):
-                self.due = due
-                return
+            if self.state is RECORDED:
+                saving = costs.saving(self.graph)
+                wait = math.ceil(costs.OPTIMISE_NODE * len(self.graph.nodes) / saving) if saving > 0 else math.inf
+                if self.runs < (due := min(wait, costs.OPTIMISE_RUNS)):
+                    self.due = due
+                    return
+                self._optimise()
+                # Estimating the compile time takes as long as several runs. It can wait until the least would pay.
+                if self.runs <= (due := costs.runs_on_numpy(costs.COMPILE, costs.saving(self.graph))) < math.inf:
+                    self.due = due + 1
+                    return
         self._optimise()
         self.due, self.state = self.runs_on_numpy() + 1, SCHEDULED
 

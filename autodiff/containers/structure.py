@@ -19,7 +19,7 @@ from tape.recorder.tensor import Tensor
 # The kinds of node. SEQUENCE and the three after it have children.
 LEAF_NODE, FIXED, SEQUENCE, MAPPING, RECORD, REGISTERED = "leaf", "fixed", "sequence", "mapping", "record", "registered"
 
-_new = tuple.__new__
+_new, _ONLY_TENSORS = tuple.__new__, {Tensor}
 
 
 class Structure(NamedTuple):
@@ -197,6 +197,9 @@ def _flattened(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], object] | 
         return NONE
     else:
         kind, type_, keys, items = level  # type: ignore[assignment]
+    if len(items) > 1 and _ONLY_TENSORS.issuperset(map(type, items)):  # the usual case, three times faster
+        leaves += items
+        return _new(Structure, (kind, type_, keys, (LEAF,) * len(items), len(items), True))
     start, children, flat = len(leaves), [], True
     for item in items:
         if type(item) is Tensor:

@@ -18,6 +18,7 @@ from tape.recorder import threads
 from tape.recorder.tensor import Tensor
 
 Argnums = int | Sequence[int]
+_ONLY_TENSORS = {Tensor}
 
 
 class FlatCall:
@@ -87,9 +88,13 @@ class FlatCall:
             result = self.f(given)
         else:
             args, others = list(self.args), [*self.args, *self.kwargs.values()]
-            for position, argument in zip(self.positions, [given] if self.single else given):  # noqa: B905
-                args[position], others[position % len(args)] = argument, None
-            result = call_unchanged(self.f, args, self.kwargs, [x for x in others if x is not None])
+            if self.single:
+                args[self.positions[0]] = given
+                del others[self.positions[0] % len(args)]
+            else:
+                for position, argument in zip(self.positions, given):  # noqa: B905
+                    args[position], others[position % len(args)] = argument, None
+            result = call_unchanged(self.f, args, self.kwargs, others)
         if self.has_aux:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(f"with has_aux=True the function must return a pair, not a {type(result).__name__}")
@@ -150,11 +155,14 @@ def _no_gradient(leaf: Any, path: str) -> Exception:
 
 def call_unchanged(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], others: Any = None) -> Any:
     """Call a function, and undo its in-place updates of the Tensors in `others`: by default, in all its arguments."""
-    try:
-        leaves = flatten_any((args, kwargs) if others is None else others)[0]
-    except ValueError:  # a container that holds itself
-        leaves = []
-    tensors = [x for x in leaves if isinstance(x, Tensor) and not x._is_state]
+    if others is not None and _ONLY_TENSORS.issuperset(map(type, others)):
+        tensors = others
+    else:
+        try:
+            leaves = flatten_any((args, kwargs) if others is None else others)[0]
+        except ValueError:  # a container that holds itself
+            leaves = []
+        tensors = [x for x in leaves if isinstance(x, Tensor) and not x._is_state]
     if not tensors:
         return f(*args, **kwargs)
     with isolated(tensors) as updated:
