@@ -1,10 +1,12 @@
 """The planner's estimates, in microseconds. They depend on counts and sizes, never on the clock."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from backends.registry import NUMPY, XLA
 from tape.ir.graph import Graph
-from tape.ir.schema import INPUT, ITEM, Signature
+from tape.ir.schema import INPUT, ITEM, Schema, Signature
 from tape.ir.types import HOST
 from tape.ops.control import WHILE
 from tape.ops.indexing import SLICE_UPDATE
@@ -39,7 +41,7 @@ CODEGEN_RUNS = 128
 # The ops that call LAPACK, and the multiplications for each matrix at which it uses threads that do not pay.
 LAPACK = {CHOLESKY, COFACTORS, DET, EXPM, INV, LOGM, LU, SLOGDET, SOLVE, SQRTM, TRIANGULAR_SOLVE}
 LAPACK |= {EIG, EIGH, LYAPUNOV, PINV, POLAR, QR, SVD}
-FUTILE_THREADS = range(1 << 10, 1 << 28)
+FUTILE_THREADS = range(1 << 13, 1 << 28)
 WHILE_STEPS = 20  # a guess, since only the values know
 
 
@@ -75,15 +77,15 @@ def _op_saving(signature: Signature) -> float:
     return kernel.passes * NUMPY_CALL + NUMPY_BYTE * traffic - hand_off
 
 
-def lapack_work(op: Signature) -> int:
-    """About how many multiplications LAPACK does for each of an op's matrices."""
-    if op.schema not in LAPACK:
+def lapack_work(schema: Schema, operands: Sequence[Any]) -> int:
+    """About how many multiplications LAPACK does for each of an op's matrices. Operands are arrays or their types."""
+    if schema not in LAPACK:
         return 0
-    rows, columns = op.inputs[0].shape[-2:]
-    if op.schema not in (SOLVE, TRIANGULAR_SOLVE):
+    rows, columns = operands[0].shape[-2:]
+    if schema not in (SOLVE, TRIANGULAR_SOLVE):
         return rows * columns * min(rows, columns)
-    right = op.inputs[1].shape[-1] if op.inputs[1].ndim > 1 else 1
-    return rows * columns * max(right, rows if op.schema is SOLVE and len(op.inputs) == 2 else 1)
+    right = operands[1].shape[-1] if operands[1].ndim > 1 else 1
+    return rows * columns * max(right, rows if schema is SOLVE and len(operands) == 2 else 1)
 
 
 def saving(graph: Graph) -> float:

@@ -3,6 +3,7 @@ from typing import Any
 
 import numpy as np
 
+from backends.kernels.broadcasting import along_short_axis
 from backends.kernels.elementwise_vectorised import fastest
 from backends.kernels.float_bits import copysign, signbit
 from backends.registry import NUMPY, XLA, Array, Bound, binder, kernel, require, same_name
@@ -10,11 +11,13 @@ from tape.ir.schema import Signature
 from tape.ir.types import KINDS, int64
 
 same_name(
-    Add="add", Sub="subtract", Mul="multiply", Div="divide", Neg="negative", Conj="conj",
+    Neg="negative", Conj="conj",
     Real="real", Imag="imag", Equal="equal", NotEqual="not_equal", Less="less", LessEqual="less_equal",
     BitwiseAnd="bitwise_and", BitwiseOr="bitwise_or", BitwiseXor="bitwise_xor", Invert="invert",
     LeftShift="left_shift", RightShift="right_shift", Maximum="maximum", Minimum="minimum",
 )  # fmt: skip
+for _op, _function in {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}.items():
+    binder(_op, any_size=True)(partial(along_short_axis, _function))
 same_name(NUMPY, FloorDiv="floor_divide", FloorMod="remainder")
 
 

@@ -49,6 +49,8 @@ def _has_phases(geometry: Geometry) -> bool:
 
 
 def _chunks(x: Array, geometry: Geometry) -> list[slice]:
+    if len(x) == 1 or x.nbytes * geometry.taps <= PATCH_BYTES:
+        return [slice(None)]
     size = max(1, PATCH_BYTES // max(1, math.prod(geometry.counts(x)) * geometry.taps * x.shape[-1] * x.itemsize))
     return [slice(start, start + size) for start in range(0, max(len(x), 1), size)]
 

@@ -6,15 +6,18 @@ A tap is one position within the window. See `tape.ops.windows` for the layout o
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
-from backends.kernels.windows import MAX_SLICES, framed, padded
+from backends.kernels.products import product_of_any_size
+from backends.kernels.windows import MAX_SLICES, framed, padded, strided
 from backends.registry import Array, barrier
 from tape.ir.types import Shape
-from tape.ops.windows import Padding, span, window_counts
+from tape.ops.windows import Padding, span
 
 SHORT_RUN = 24  # NumPy takes longer to start copying a run of this many elements than to copy them
 MAX_RUN, MAX_TAPS = 36, 64  # the pixels that one fused loop adds up, and the taps for which it writes such sums
@@ -40,7 +43,10 @@ class Geometry(NamedTuple):
 
     def counts(self, x: Array) -> Shape:
         """The spatial shape of the result."""
-        return window_counts(x.shape[1:-1], *self[:-1])
+        axes = zip(x.shape[1:-1], *self[:-1], strict=True)
+        return tuple(
+            [((n - 1) * gap + sum(pads) - (size - 1) * hole) // step + 1 for n, size, gap, pads, hole, step in axes]
+        )
 
     def corners(self) -> list[Shape]:
         """Where each tap is, from the start of its window."""
@@ -65,6 +71,13 @@ def _tap(x: Array, corner: Shape, counts: Shape, stride: Shape) -> Array:
 
 def _windows(xp: Any, x: Array, geometry: Geometry) -> Array:
     """A canvas as `[batch, *counts, *window, channels]`. On NumPy that is a view."""
+    if xp is np:
+        first, *steps, last = x.strides
+        counts = [
+            (n - size) // step + 1 for n, size, step in zip(x.shape[1:], geometry.spans, geometry.stride, strict=False)
+        ]
+        strides = (first, *map(mul, steps, geometry.stride), *map(mul, steps, geometry.dilation), last)
+        return strided(x, (len(x), *counts, *geometry.window, x.shape[-1]), strides)
     for axis, (size, gap, step) in enumerate(zip(geometry.spans, geometry.dilation, geometry.stride, strict=True)):
         x = framed(xp, x, axis=2 * axis + 1, size=size, stride=step)
         x = x if gap == 1 else x[(slice(None),) * (2 * axis + 2) + (slice(None, None, gap),)]
@@ -80,7 +93,7 @@ def _patches(xp: Any, x: Array, geometry: Geometry) -> Array:
     x, rows, rank = canvas(xp, x, geometry), x.shape[0] * math.prod(counts), len(counts)
     run = channels * (geometry.window[-1] if groups == geometry.dilation[-1] == 1 else 1)
     if xp is np and run < min(SHORT_RUN, counts[-1]):  # copy rows of the image instead, into the transposed matrix
-        x = np.moveaxis(np.ascontiguousarray(np.moveaxis(x, -1, 0)), 0, -1)
+        x = np.ascontiguousarray(x.transpose(-1, *range(rank + 1))).transpose(*range(1, rank + 2), 0)
         windows = _windows(np, x, geometry).reshape(len(x), *counts, *geometry.window, groups, channels)
         windows = windows.transpose(-2, *range(rank + 1, 2 * rank + 1), -1, *range(rank + 1))
         return windows.reshape(groups, geometry.taps * channels, rows).mT
@@ -88,7 +101,8 @@ def _patches(xp: Any, x: Array, geometry: Geometry) -> Array:
         windows = _windows(xp, x, geometry)
     else:
         windows = xp.stack([_tap(x, corner, counts, geometry.stride) for corner in geometry.corners()], -2)
-    windows = xp.moveaxis(windows.reshape(*windows.shape[:-1], groups, channels), -2, 0)
+    if groups > 1:
+        windows = xp.moveaxis(windows.reshape(*windows.shape[:-1], groups, channels), -2, 0)
     return windows.reshape(groups, rows, geometry.taps * channels)
 
 
@@ -98,7 +112,8 @@ def _by_group(x: Array, groups: int) -> Array:
 
 def _product(xp: Any, a: Array, b: Array) -> Array:
     """For one group it is no stack, for which XLA has a slower library."""
-    return (a[0] @ b[0])[None] if len(a) == 1 else a @ b
+    product = partial(product_of_any_size, np) if xp is np else xp.matmul
+    return product(a[0], b[0])[None] if len(a) == 1 else product(a, b)
 
 
 def conv_by_patches(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
@@ -111,7 +126,8 @@ def conv_by_shifts(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
     (channels, outputs), counts, x = w.shape[-2:], geometry.counts(x), canvas(xp, x, geometry)
     apart = (lambda x: x) if xp is np else barrier
     weights = w.reshape(geometry.taps, channels, outputs).mT.reshape(-1, channels)
-    products = apart(apart(weights) @ x.reshape(-1, channels).T).reshape(geometry.taps, outputs, *x.shape[:-1])
+    products = apart(_product(xp, apart(weights)[None], x.reshape(1, -1, channels).mT))
+    products = products.reshape(geometry.taps, outputs, *x.shape[:-1])
     first, *others = (
         products[index, ..., *[slice(start, start + count) for start, count in zip(corner, counts, strict=True)]]
         for index, corner in enumerate(geometry.corners())

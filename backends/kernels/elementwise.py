@@ -92,10 +92,20 @@ def complex_(xp: Any, real: Array, imag: Array) -> Array:
     return result
 
 
+def twice_cosh(x: np.ndarray) -> np.ndarray:
+    """A new array. NumPy's `exp` is vectorised on more processors than its `cosh`."""
+    total = np.exp(x)
+    total += np.reciprocal(total)
+    return total
+
+
 @kernel("SechSquared", passes=3)
 def sech_squared(xp: Any, x: Array) -> Array:
-    if xp is np and x.size <= 1024 and x.dtype.kind == "f":  # fewer calls, though cosh is slow per element
+    if xp is np and x.size <= 256 and x.dtype.kind == "f":  # fewer calls, though cosh is slow per element
         return xp.square(xp.reciprocal(xp.cosh(x)))
+    if xp is np and x.dtype.kind == "f":
+        total = twice_cosh(x)
+        return np.square(np.divide(2, total, out=total), out=total)
     small = xp.exp(-2 * (xp.where(x.real < 0, -x, x) if x.dtype.kind == "c" else xp.abs(x)))
     return 4 * small / xp.square(1 + small)
 

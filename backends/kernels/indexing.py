@@ -193,9 +193,10 @@ def _widened(x: Array) -> Array:
 
 
 def _add_rows(lines: np.ndarray, place: np.ndarray, values: np.ndarray) -> None:
-    """A product with a sparse matrix adds whole rows at a time, ten times faster than `np.add.at`."""
+    """A product with a sparse matrix adds whole rows, ten times faster than `np.add.at`, but checks nothing."""
     count, width = len(place), lines.shape[1]
-    if place.view(np.uint64).max() >= len(lines) or values.size != count * width:  # the loop checks nothing
+    unsigned = place.view(np.uint64)
+    if unsigned.item(unsigned.argmax()) >= len(lines) or values.size != count * width:
         raise IndexError("a scatter's indices do not fit its arrays")
     ones = shared(1, lines.dtype, count) if count <= SHARED else np.ones(count, lines.dtype)
     csc_matvecs(len(lines), count, width, np.arange(count + 1), place, ones, values.ravel(), lines.reshape(-1))

@@ -17,10 +17,11 @@ from backends.numpy.blas_threads import on_one_thread
 from backends.registry import NUMPY, XLA, Array, Binder, Bound, barrier, binder, by_platform, require
 from backends.xla.routines import as_routine
 from tape.ir.schema import Schema, Signature
-from tape.ir.types import HALVES, float32
+from tape.ir.types import HALVES, float32, type_of
 from tape.ops.linalg import CHOLESKY, INV, LU, SOLVE, TRIANGULAR_SOLVE
 
 LOOPED_ORDER = 24  # from here on, a matrix takes longer than a call from Python
+TINY = 100  # elements, for which no routine uses threads
 
 
 def diagonal(xp: Any, a: Array) -> Array:
@@ -36,7 +37,7 @@ def adjoint(a: Array) -> Array:
 
 
 def lapack_binder(*schemas: Schema, **traits: Any) -> Callable[[Binder], Binder]:
-    """`binder`, for a kernel that calls LAPACK. On NumPy that gets one thread, unless the matrices are large.
+    """`binder`, for a kernel that calls LAPACK and takes any size. On NumPy it gets one thread, unless that is large.
 
     NumPy and SciPy each have a pool of BLAS threads, which spin for a long while after their work. A call that
     uses one pool while the other spins stalls for 8 ms.
@@ -45,11 +46,15 @@ def lapack_binder(*schemas: Schema, **traits: Any) -> Callable[[Binder], Binder]
     def register(function: Binder) -> Binder:
         def limited(xp: Any, signature: Signature) -> Bound:
             bound = function(xp, signature)
-            if xp is not np or lapack_work(signature) not in FUTILE_THREADS:
-                return bound
-            return lambda *operands: on_one_thread(lambda run, arrays: run(*arrays), bound, operands)
 
-        binder(*schemas, **traits)(limited)
+            def on_numpy(*operands: np.ndarray) -> Any:
+                if operands[0].size < TINY or lapack_work(signature.schema, operands) not in FUTILE_THREADS:
+                    return bound(*operands)
+                return on_one_thread(lambda run, arrays: run(*arrays), bound, operands)
+
+            return on_numpy if xp is np else bound
+
+        binder(*schemas, any_size=True, **traits)(limited)
         return function
 
     return register
@@ -69,8 +74,10 @@ def empty(xp: Any, signature: Signature) -> Bound:
     """A kernel whose results are all zeros, which is right for empty matrices. LAPACK refuses those."""
 
     def zeros(*operands: Array) -> Any:
-        results = tuple(xp.zeros(type_.shape, type_.dtype) for type_ in signature.outputs)
-        return results[0] if signature.items is None else results
+        found = signature.schema.infer(*[type_of(x.shape, x.dtype) for x in operands], **signature.attrs)
+        if signature.items is None:
+            return xp.zeros(found.shape, found.dtype)
+        return tuple(xp.zeros(type_.shape, type_.dtype) for type_ in found)
 
     return zeros
 
@@ -140,20 +147,19 @@ def _by_library(signature: Signature, whole: Bound, single: Bound) -> Bound:
 
 def _system(xp: Any, signature: Signature, solver: Bound) -> Bound:
     """A kernel, from a solver that needs two matrices or two stacks of one shape."""
-    (a, b), shape = signature.inputs[:2], signature.type.shape
+    a, b = signature.inputs[:2]
     if signature.type.size == 0:
         return empty(xp, signature)
-    n = a.shape[-1]
     if a.ndim == 2 and b.ndim <= 2 and (xp is np or b.ndim == 2):
         return solver
 
     def broadcasting(a: Array, b: Array, *factors: Array) -> Array:
-        b = b[:, None] if b.ndim == 1 else b
+        n, stack = a.shape[-1], xp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        shape, b = (*stack, *b.shape[-2:]), b[:, None] if b.ndim == 1 else b
         if math.prod(a.shape[:-2]) == 1:  # one factorization serves the whole stack, as more columns
             columns = xp.moveaxis(b, -2, 0)
             x = solver(a.reshape(n, n), columns.reshape(n, -1), *factors)
             return xp.moveaxis(x.reshape(columns.shape), 0, -2).reshape(shape)
-        stack = xp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return solver(*[xp.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b)]).reshape(shape)
 
     return broadcasting

@@ -116,9 +116,14 @@ def pinv(xp: Any, signature: Signature) -> Bound:
 
 @lapack_binder(QR, passes=40, library=True)
 def qr(xp: Any, signature: Signature) -> Bound:
-    complete, (q, r) = signature.attrs["complete"], signature.type
+    complete = signature.attrs["complete"]
+
+    def of_empty(a: Array) -> tuple[Array, Array]:
+        q, r = empty(xp, signature)(a)
+        return q + xp.eye(*q.shape[-2:], dtype=q.dtype), r
+
     if signature.inputs[0].size == 0:
-        return lambda a: (xp.broadcast_to(xp.eye(*q.shape[-2:], dtype=a.dtype), q.shape), xp.zeros(r.shape, a.dtype))
+        return of_empty
     if _suits_scipy(xp, signature):
         return screened(xp, partial(scipy.linalg.qr, mode="full" if complete else "economic", check_finite=False))
     return screened(xp, partial(xp.linalg.qr, mode="complete" if complete else "reduced"))

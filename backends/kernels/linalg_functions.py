@@ -99,7 +99,6 @@ def _with_derivatives(xp: Any, signature: Signature, function: Bound, relative: 
     """With `relative`, the function has no scale of its own, so each direction is scaled to the matrix's."""
     if signature.type.size == 0:
         return empty(xp, signature)
-    shape, n = signature.type.shape, signature.type.shape[-1]
     checked = screened(xp, lambda a: [function(a)])
 
     def size_of(x: Array) -> Array:
@@ -110,6 +109,7 @@ def _with_derivatives(xp: Any, signature: Signature, function: Bound, relative: 
         # The corner of f([[a, e], [0, a]]) is the derivative along `e`. Each direction doubles the blocks again.
         if not directions:
             return checked(a)[0]
+        shape, n = xp.broadcast_shapes(a.shape, *[e.shape for e in directions]), a.shape[-1]
         blocks, scale = xp.broadcast_to(a, shape), 1
         for e in directions:
             size = size_of(e) / size_of(a) if relative else size_of(e)

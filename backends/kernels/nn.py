@@ -3,8 +3,9 @@ from typing import Any
 
 import numpy as np
 import scipy.special
-from jax import lax
 
+from backends.kernels.broadcasting import along_short_axis
+from backends.kernels.elementwise import twice_cosh
 from backends.kernels.reductions_numpy import LARGE, SMALL, Axes, reduced, summed
 from backends.kernels.shapes import SHARED, shared
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, bind, binder, kernel
@@ -40,8 +41,12 @@ def expit(xp: Any, x: Array) -> Array:
 
 @kernel("SigmoidSlope", passes=6)
 def sigmoid_slope(xp: Any, x: Array) -> Array:
-    if xp is np and x.size <= 1024:  # fewer calls, though cosh is slow per element
+    if xp is np and x.size <= 256:  # fewer calls, though cosh is slow per element
         return xp.square(0.5 / xp.cosh(0.5 * x))
+    if xp is np:
+        total = twice_cosh(x)
+        total += 2
+        return np.reciprocal(total, out=total)
     small = xp.exp(-xp.abs(x))
     return small / xp.square(1 + small)
 
@@ -58,42 +63,10 @@ def sigmoid_cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
     return xp.where(xp.isinf(logits) & (weight == 0), 0, weight * logits) + xp.log1p(xp.exp(-xp.abs(logits)))
 
 
-# A least-squares fit of `ndtr(-a) * exp(a * a / 2) / t` in `t = 1 / (1 + 0.3 * a)`, for `a` from 0 to 15.
-_TAIL = (0.0357889023, -0.157515742, 0.20660033, -0.0536347232, 0.128388192, 0.100010164, 0.120731706, 0.119631156)
-_FAR = 40  # from here on, the normal density is zero in float64
-
-
-def _normal(xp: Any, x: Array) -> tuple[Array, Array]:
-    """The normal distribution function, with its relative accuracy kept in the lower tail, and `exp(-x * x / 2)`."""
-    bell = xp.exp(-0.5 * x * x)
-    if xp is np and (x.dtype == np.float64 or x.size < 1024):
-        return scipy.special.ndtr(x), bell
-    if x.dtype == np.float64:
-        return 0.5 * lax.erfc(x * -math.sqrt(0.5)), bell
-    t = 1 / (1 + 0.3 * xp.abs(x))
-    tail = _TAIL[0] * t
-    for coefficient in _TAIL[1:]:
-        tail += coefficient
-        tail *= t
-    tail *= bell
-    return xp.abs((x > 0) - tail), bell
-
-
-@kernel("Gelu", passes=20)
-def gelu(xp: Any, x: Array) -> Array:
-    return xp.maximum(x, -_FAR) * _normal(xp, x)[0]
-
-
-@kernel("GeluSlope", passes=20)
-def gelu_slope(xp: Any, x: Array) -> Array:
-    below, bell = _normal(xp, x)
-    return below + xp.clip(x, -_FAR, _FAR) * bell * (1 / math.sqrt(2 * math.pi))
-
-
 @binder("BiasAdd", any_size=True)
 def bias_add(xp: Any, signature: Signature) -> Bound:
     after = (1,) * (signature.type.ndim - signature.attrs["channel_axis"] - 1)
-    return (lambda x, bias: x + bias.reshape(bias.shape + after)) if after else xp.add
+    return (lambda x, bias: x + bias.reshape(bias.shape + after)) if after else along_short_axis("add", xp, signature)
 
 
 def _is_long(x: Array, axes: Axes) -> bool:

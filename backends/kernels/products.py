@@ -78,16 +78,16 @@ def _direct_product(a: Any, b: Any) -> Bound | None:
     return np.multiply if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1 else None
 
 
-def _product_of_any_size(xp: Any, x: Array, y: Array) -> Array:
+def product_of_any_size(xp: Any, x: Array, y: Array) -> Array:
     if x.ndim > 2 and y.ndim == 2 and x.size:
-        return _product_of_any_size(xp, x.reshape(-1, len(y)), y).reshape(*x.shape[:-1], y.shape[1])
+        return product_of_any_size(xp, x.reshape(-1, len(y)), y).reshape(*x.shape[:-1], y.shape[1])
     if x.shape[-1] > LONG and _drifts(x, y):
         return _in_blocks(x, y)
     product = _direct_product(x, y) or operator.matmul
     return on_one_thread(product, x, y) if suits_one_thread(x, y) else product(x, y)
 
 
-@binder("MatMul", backend=NUMPY, any_size=_product_of_any_size)
+@binder("MatMul", backend=NUMPY, any_size=product_of_any_size)
 def blas_matmul(xp: Any, signature: Signature) -> Bound:
     product = _product(signature)
     return (

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from backends.kernels.shapes import SHARED, shared
+from backends.numpy.blas_threads import on_one_thread
 from backends.registry import Array
 from tape.ops import count
 
@@ -19,13 +20,16 @@ SMALL, LARGE = 1 << 12, 1 << 15  # elements
 SHORT = 256  # NumPy adds a longer vector in pairs, which is more accurate than a product
 RUN = 1024  # the most numbers that are added one after another in single precision
 FEW = 9  # this many elements per result, such as a pooling window's, are combined slice by slice
+THREADED = range(1 << 17, 1 << 21)  # for this many elements, OpenBLAS would use threads in vain
 NARROW = 32  # a loop over fewer elements takes longer to start than to run
 
 
 def by_slices(combine: Any, x: Array, axes: Axes) -> Array:
     """A reduction as elementwise ops, on either backend."""
-    places = [dict(zip(axes, place, strict=True)) for place in np.ndindex(*[x.shape[axis] for axis in axes])]
-    return functools.reduce(combine, [x[tuple(at.get(axis, slice(None)) for axis in range(x.ndim))] for at in places])
+    parts = [x]
+    for axis in reversed(axes):
+        parts = [part[(slice(None),) * axis + (index,)] for index in range(x.shape[axis]) for part in parts]
+    return functools.reduce(combine, parts)
 
 
 def _later(axes: Axes) -> Axes:
@@ -50,11 +54,10 @@ def summed(x: np.ndarray, axes: Axes) -> np.ndarray:
     if size > (SHORT if size == x.size else RUN if end == x.ndim else SHARED):
         return np.add.reduce(x, axes)
     ones = shared(1, x.dtype, size)
-    if x.ndim <= 2 and len(axes) == 1:
-        return x.dot(ones) if first else ones.dot(x)
-    if (after := math.prod(shape[end:])) == 1:
-        return x.reshape(-1, size).dot(ones).reshape(shape[:first] + shape[end:])
-    return (ones @ x.reshape(-1, size, after)).reshape(shape[:first] + shape[end:])
+    after, product = math.prod(shape[end:]), np.matmul if first and end < x.ndim else np.ndarray.dot
+    factors = (x.reshape(-1, size), ones) if after == 1 else (ones, x.reshape(*[-1] * bool(first), size, after))
+    result = on_one_thread(product, *factors) if x.size in THREADED else product(*factors)
+    return result.reshape(shape[:first] + shape[end:])
 
 
 def _in_blocks(x: np.ndarray, axes: Axes) -> np.ndarray:
@@ -64,10 +67,13 @@ def _in_blocks(x: np.ndarray, axes: Axes) -> np.ndarray:
     """
     shape = x.shape
     if x.flags.c_contiguous and axes[-1] - axes[0] + 1 == len(axes):
-        if axes[-1] == x.ndim - 1:
+        if math.prod(shape[axes[-1] + 1 :]) == 1:
             return np.add.reduce(x, axes)
         x, axes = x.reshape(*shape[: axes[0]], -1, *shape[axes[-1] + 1 :]), axes[:1]
         shape = x.shape
+        if shape[axes[0]] <= FEW * RUN:
+            parts = (x[(slice(None),) * axes[0] + (slice(i, i + RUN),)] for i in range(0, shape[axes[0]], RUN))
+            return functools.reduce(np.add, [summed(part, axes) for part in parts])
     axis, wide = max(axes, key=shape.__getitem__), np.promote_types(x.dtype, np.float64)
     run = min(shape[axis], SHORT)
     blocks, lead = shape[axis] // run, (slice(None),) * axis
@@ -87,7 +93,7 @@ def reduced(ufunc: np.ufunc, x: np.ndarray, axes: Axes) -> np.ndarray:
     if end - first > len(axes):  # the outermost axis has the longest runs, and leaves less for the others
         return reduced(ufunc, reduced(ufunc, x, axes[:1]), _later(axes))
     size, after, result = math.prod(shape[first:end]), math.prod(shape[end:]), shape[:first] + shape[end:]
-    if 1 < size <= FEW and x.size >= LARGE:
+    if 1 < size <= FEW and (after > 1 or x.size >= LARGE):
         return by_slices(ufunc, x, axes)
     if not x.flags.c_contiguous or size == x.size or after >= NARROW or ufunc is np.add:
         return ufunc.reduce(x, axes)

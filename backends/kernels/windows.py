@@ -6,7 +6,7 @@ from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
 from backends.registry import Array, kernel
-from tape.ops.windows import span
+from tape.ops.windows import FRAME, OVERLAP_ADD
 
 MAX_SLICES = 128  # an XLA program takes a window apart slice by slice only up to this size
 
@@ -17,16 +17,24 @@ def padded(xp: Any, x: Array, margins: Sequence[tuple[int, int, int]]) -> Array:
         return x
     if xp is not np:
         return lax.pad(x, np.zeros((), x.dtype), margins)
-    lengths = [span(size, gap + 1) if size else 0 for size, (_, _, gap) in zip(x.shape, margins, strict=True)]
     shape, inside, kept = [], [], []
-    for length, (before, after, gap) in zip(lengths, margins, strict=True):
-        start = max(before, 0)
-        shape.append(start + length + max(after, 0))
+    for size, (before, after, gap) in zip(x.shape, margins, strict=True):
+        start, length = before if before > 0 else 0, (size - 1) * (gap + 1) + 1 if size else 0
+        shape.append(start + length + (after if after > 0 else 0))
         inside.append(slice(start, start + length, gap + 1))
         kept.append(slice(start - before, start + length + after))
     result = np.zeros(shape, x.dtype)
     result[tuple(inside)] = x
     return result[tuple(kept)]
+
+
+def strided(x: np.ndarray, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """A read-only view. `as_strided` takes ten times as long as the constructor, which needs contiguous memory."""
+    if not x.flags.c_contiguous or not x.size or x.dtype.kind == "V":
+        return as_strided(x, shape, strides, writeable=False)
+    view = np.ndarray(shape, x.dtype, x, 0, strides)
+    view.flags.writeable = False
+    return view
 
 
 def _along(xp: Any, x: Array, axis: int, before: int, length: int) -> Array:
@@ -39,13 +47,13 @@ def _part(x: Array, axis: int, start: int, stop: int) -> Array:
     return x[(slice(None),) * axis + (slice(start, stop),)]
 
 
-@kernel("Frame", passes=4)
+@kernel(FRAME, passes=4)
 def framed(xp: Any, x: Array, *, axis: int, size: int, stride: int) -> Array:
     count, overlap = (x.shape[axis] - size) // stride + 1, -(-size // stride)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     if xp is np:
         strides = (*x.strides[:axis], stride * x.strides[axis], *x.strides[axis:])
-        return as_strided(x, (*before, count, size, *after), strides, writeable=False)
+        return strided(x, (*before, count, size, *after), strides)
     if overlap > MAX_SLICES:
         return xp.take(x, _places(xp, count, size, stride), axis)
     blocks = count + overlap - 1  # of one stride each. A window is a few of them in a row.
@@ -58,9 +66,11 @@ def _places(xp: Any, count: int, size: int, stride: int) -> Array:
     return stride * xp.arange(count)[:, None] + xp.arange(size)
 
 
-@kernel("OverlapAdd", passes=4)
+@kernel(OVERLAP_ADD, passes=4)
 def overlap_add(xp: Any, frames: Array, *, axis: int, length: int, stride: int) -> Array:
     before, (count, size), after = frames.shape[:axis], frames.shape[axis : axis + 2], frames.shape[axis + 2 :]
+    if xp is np and size == stride and count * size == length:
+        return frames.reshape(*before, length, *after)
     overlap = -(-size // stride)
     blocks = count + overlap - 1
     if xp is not np and overlap > MAX_SLICES:

@@ -6,6 +6,7 @@ from backends.numpy.plan import QUIET, Plan
 from backends.passes.rewriter import Rewriter
 from tape.ir.graph import Graph, extract
 from tape.ir.schema import ITEM, signature
+from tape.ir.symbolic_sizes import holds_unknown
 from tape.ir.types import HOST, Type
 from tape.ops.arithmetic import NOT_EQUAL, WHERE
 from tape.ops.creation import SIZE
@@ -25,6 +26,7 @@ def folded(graph: Graph) -> Graph:
     for position, (op, *operands) in enumerate(graph.body, graph.arity):
         if (
             all(p in constant for p in operands)
+            and not holds_unknown((*op.attrs.values(), *[type_.shape for type_ in op.outputs]))
             and op.schema is not SIZE
             and not (op.effect or op.graphs or op.schema.user_defined or op.can_fail)
         ):

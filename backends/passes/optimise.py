@@ -4,10 +4,12 @@ from backends.passes.algebra import with_simpler_algebra
 from backends.passes.constant_folding import folded
 from backends.passes.merge_products import with_merged_products
 from backends.passes.share_factors import with_shared_factors
+from backends.passes.share_gelu import with_shared_gelu
 from backends.passes.stacks import with_stacks
 from tape.ir.graph import Graph
 
 
 def optimised(graph: Graph) -> Graph:
     """An equivalent graph with the same inputs, and less work. Results change by rounding at most."""
-    return with_stacks(with_merged_products(with_simpler_algebra(folded(with_shared_factors(graph)))))
+    graph = with_simpler_algebra(folded(with_shared_factors(graph)))
+    return with_stacks(with_merged_products(with_shared_gelu(graph)))

@@ -72,11 +72,9 @@ class Executable:
             jitted = jax.jit(function, out_shardings=sharding if layouts is None else None, donate_argnums=donors)
             lowered = jitted.lower(*specs)
         self.barrier_bytes = lowering.barrier_bytes
+        works = [costs.lapack_work(op.schema, op.inputs) for op in graph.signatures()]
         self.compiled = self.call = compile_with(lowered, compiler_options(target.platform, graph))
-        if (
-            target.platform == "cpu"
-            and max(map(costs.lapack_work, graph.signatures()), default=0) in costs.FUTILE_THREADS
-        ):
+        if target.platform == "cpu" and max(works, default=0) in costs.FUTILE_THREADS:
             self.call = partial(_with_one_lapack_thread, self.compiled)
         if self.is_large:
             heap.reserve(self.compiled)

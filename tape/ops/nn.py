@@ -51,13 +51,14 @@ def _activation(name: str) -> Schema:
 
 
 RELU = elementwise("Relu", 1, accepts="buif", selects=True)
+GELU, GELU_SLOPE = _activation("Gelu"), _activation("GeluSlope")
 
 relu = named(unary(RELU), "relu", "`maximum(x, 0)`. Its gradient at 0 is 0.")
 sigmoid = named(unary(_activation("Sigmoid")), "sigmoid", "`1 / (1 + exp(-x))`.")
 sigmoid_slope = named(unary(_activation("SigmoidSlope")), "sigmoid_slope", "`sigmoid(x) * sigmoid(-x)`.")
 softplus = named(unary(_activation("Softplus")), "softplus", "`log(1 + exp(x))`, without overflow.")
-gelu = named(unary(_activation("Gelu")), "gelu", "`x` times the normal distribution function of `x`.")
-gelu_slope = named(unary(_activation("GeluSlope")), "gelu_slope", "The derivative of `gelu`.")
+gelu = named(unary(GELU), "gelu", "`x` times the normal distribution function of `x`.")
+gelu_slope = named(unary(GELU_SLOPE), "gelu_slope", "The derivative of `gelu`.")
 SIGMOID_CROSS_ENTROPY = elementwise("SigmoidCrossEntropy", 2, real_floating, accepts="f")
 
 
