@@ -114,7 +114,8 @@ class Derivative:
                 traits = REFUSES
         traits += self.selects * (SELECTS + MASKS * (MASKED in wanted))
         traits += STEEP * (flat_points.is_steep(signature) or signature.schema is STATIONARY)
-        traits += ORIGIN * has_origin(signature)
+        if has_origin(signature):  # its gradients are marked with its inputs
+            traits, reads = traits + ORIGIN, sorted({*reads, *compress(range(len(wanted)), wanted)})
         traits += NARROW * any(t.dtype in HALVES for t in compress(signature.inputs, wanted))
         self.uses[wanted] = Use(reads, result_wants(self, wanted), traits)
         return self.uses[wanted]

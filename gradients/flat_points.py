@@ -66,7 +66,8 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
     differentiated = {
         inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE and len(set(inputs)) == 1
     }
-    differentiated |= useful(equations, [inputs[2] for d, inputs, _ in equations if d.signature.schema is STATIONARY])
+    marked = [inputs for d, inputs, _ in equations if any(x.schema is STATIONARY for x in _ops_in(d.signature))]
+    differentiated |= useful(equations, [name for inputs in marked for name in inputs])
     before_repair = useful(equations, [inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE])
     magnitudes = {outputs[0] for d, _, outputs in equations if d.signature.schema is ABS}
     origins: dict[Name, Any] = {}  # for a linear function of some values, a name for the set of those

@@ -23,7 +23,7 @@ from tape.ir.schema import Signature
 from tape.ir.types import Type
 from tape.ops.masks import MASK
 from tape.ops.powers import LENGTHS
-from tape.ops.singularities import STATIONARY
+from tape.ops.singularities import CARRIED, STATIONARY
 from tape.recorder.record import apply, record
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import graph_of
@@ -33,9 +33,9 @@ _graphs: Cache[Graph] = shared_cache("marks of stationary points", 1000)
 
 
 def has_origin(op: Signature) -> bool:
-    """Whether the op is a length, holds one, or is the mark of one."""
+    """Whether the op is a length, holds one, or is a mark that stands for one."""
     inner = [each for graph in op.graphs for each in graph.signatures()]
-    return op.schema is STATIONARY or any(each.schema in LENGTHS for each in (op, *inner))
+    return op.schema in (STATIONARY, CARRIED) or any(each.schema in LENGTHS for each in (op, *inner))
 
 
 def _at_origin(op: Signature, index: int, inputs: Sequence[Tensor], grad: Tensor | None = None) -> Tensor:
@@ -63,7 +63,7 @@ def _marked(op: Signature, index: int, slope: Tensor, tangent: Tensor, grad: Ten
 
 
 def _marked_from_outside(slope: Tensor, tangent: Tensor, x: Tensor) -> Tensor:
-    """For an input of a loop, branch or checkpoint. A length inside that is at its origin gives it no gradient."""
+    """For what goes into a loop, a step, a branch or a checkpoint. A length there gives no gradient at its origin."""
     return apply(STATIONARY, slope, tangent, x, slope == 0)
 
 
@@ -143,7 +143,7 @@ class Marks:
                 continue
             if op.schema is STATIONARY:
                 slope = self._emit(_where_it_moves, (), slope, tangent, *values[1:])
-            elif op.graphs:
+            elif op.schema not in LENGTHS:
                 slope = self._emit(_marked_from_outside, (), slope, tangent, values[index])
             else:
                 slope = self._emit(_marked, (op, index), slope, tangent, grad, *values)

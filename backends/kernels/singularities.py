@@ -2,9 +2,9 @@ from typing import Any
 
 from backends.kernels.linalg_ties import first
 from backends.registry import Array, binder, kernel
-from tape.ops.singularities import STATIONARY, TAYLOR_REMAINDER, UNKNOWN_SLOPE
+from tape.ops.singularities import CARRIED, STATIONARY, TAYLOR_REMAINDER, UNKNOWN_SLOPE
 
-binder(STATIONARY, halves=True)(first)
+binder(CARRIED, STATIONARY, halves=True)(first)
 
 
 @kernel(TAYLOR_REMAINDER)

@@ -1,6 +1,7 @@
 """One step of the backward pass of a loop, for `Scan` and `While` alike."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from gradients.reverse.tape import masked_pull_back
 from tape import ops
 from tape.ir.graph import Graph
 from tape.ir.types import HALVES, HOST, float32, type_of
+from tape.ops.powers import LENGTHS
+from tape.ops.singularities import CARRIED
+from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 from tape.recorder.tracing import replay
 
@@ -62,6 +66,14 @@ class BackwardStep:
         self.state = first + carried(totals, self.masks[end:])
         self.stacked = carried(cotangents[count:], self.has_mask)
 
+    def _step(self, *inputs: Tensor) -> list[Tensor]:
+        """The body, with its carries marked if a later step may take a length of them."""
+        results = replay(self.body)(*inputs)
+        if any(inner.schema in LENGTHS for inner in self.body.signatures()):
+            for index in compress(range(self.count), self.needs):
+                results[index] = apply(CARRIED, results[index])
+        return results
+
     def __call__(
         self, state: Sequence[Tensor], inputs: Sequence[Tensor], stacked: Sequence[Tensor] = ()
     ) -> list[Tensor]:
@@ -70,7 +82,7 @@ class BackwardStep:
         seeds = Masked.each(state, self.needs[:count], self.masks) + Masked.each(
             stacked, op.arrived[count:], self.has_mask
         )
-        found = masked_pull_back(replay(self.body), inputs, self.needs, seeds, any(self.masks), op.flat_points)
+        found = masked_pull_back(self._step, inputs, self.needs, seeds, any(self.masks), op.flat_points)
         terms = carried(found[end:], self.masks[end:])
         totals = [total + term for total, term in zip(state[self.carries :], terms, strict=True)]
         return [*carried(found[:count], self.masks), *totals, *carried(found[count:end], self.masks[count:])]

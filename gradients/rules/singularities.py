@@ -56,3 +56,8 @@ def stationary_jvp(signature: Signature, inputs: Sequence[Tensor], tangents: Seq
     if slope and slope.mask is None:
         return [Masked(value)]
     return [Masked(value, as_mask((origin & moves) | (slope.mask != 0 if slope else False), type_))]
+
+
+@register_gradient("CarriedMarker")
+def carried(op: Op, grad: Tensor) -> Tensor:
+    return grad

@@ -81,3 +81,6 @@ STATIONARY = Schema(
     validate=lambda inputs, *_: need(inputs[3].kind == "b", "its last input must be flags"),
     sample=_sample_stationary,
 )
+
+# Its input, which one step of a loop carries to later ones. There it may go into a length.
+CARRIED = elementwise("CarriedMarker", 1, accepts="fc", linear=True, exact=True)

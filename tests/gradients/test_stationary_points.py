@@ -33,7 +33,9 @@ TOUCHING = {  # a function, and its curvature
     "modulus": (lambda d: ad.abs(1j * (ad.exp(d[0]) - 1 - d[0])), 1),
     "std": (lambda d: ad.std(d**2), 1),
     "checkpoint": (lambda d: ad.checkpoint(norm)(d**2), 2),
+    "cond": (ad.jit(lambda d: ad.cond(d[0] < 1, lambda a, b: norm(a) + b, lambda a, b: b, d**2, d[0] ** 2)), 4),
     "scan": (lambda d: ad.scan(lambda total, x: (total + ad.abs(x * x), None), 0.0, d)[0], 2),
+    "a later step": (lambda d: ad.scan(lambda c, x: ((c[0] + ad.abs(c[1]), x * x), None), (0.0, 0.0), d)[0][0], 2),
 }
 
 
@@ -78,3 +80,14 @@ def test_a_first_derivative_does_not_compute_the_tangent(monkeypatch):
     monkeypatch.setattr(settings, "observer", lambda nodes, program: programs.append(program))
     ad.jit(ad.grad(lambda w: ad.sum(ad.abs(ad.tanh(np.ones((3, 2)) @ w)))))(ZERO)
     assert sum(op.schema.name == "MatMul" for op in programs[-1].graph.pruned().signatures()) == 2
+
+
+def test_drag_on_a_body_that_starts_at_rest_has_its_curvature():
+    def distance(p, loop):
+        step = lambda s, _: ((s[0] + s[1], s[1] + p[0] - p[1] * norm(s[1]) * s[1]), None)
+        start = (ad.zeros(2), ad.zeros(2))
+        return ad.sum((ad.scan(step, start, length=3)[0] if loop else step(step(step(start, 0)[0], 0)[0], 0)[0])[0])
+
+    p = np.array([1.0, 0.1])
+    for hessian in hessians(lambda p: distance(p, True), p):
+        np.testing.assert_allclose(hessian, ad.hessian(distance)(p, False))
