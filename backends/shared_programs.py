@@ -35,7 +35,7 @@ class SharedProgram:
             work, self.speculates = (work_of(nodes, held), False) if careful else speculative_work(nodes, held)
             _refuse_others(work)
             self.work = optimised_work(work)
-            self.plan = AnySizePlan(self.work.graph, symbols)
+            self.graph, self.plan = self.work.graph, AnySizePlan(self.work.graph, symbols)
 
 
 def _refuse_others(work: Work) -> None:
@@ -91,5 +91,5 @@ def run_shared(
         return None
     totals.numpy_runs += 1
     if settings.observer is not None:
-        settings.observer(nodes, None)
+        settings.observer(nodes, program)
     return work.results, results

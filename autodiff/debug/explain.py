@@ -11,6 +11,7 @@ from autodiff.containers.trees import flatten_any
 from backends import planner
 from backends.program import Program, SplitProgram
 from backends.settings import settings, totals
+from backends.shared_programs import SharedProgram
 from tape.errors import user_line
 from tape.ir.graph import Node
 from tape.ir.schema import CALL, INPUTS, ITEM, Signature
@@ -51,7 +52,7 @@ class _Run(NamedTuple):
     cause: str
     nodes: tuple[Node, ...]
     lines: dict[int, str]  # by position in `nodes`
-    program: Program | None  # None if it was run op by op
+    program: Program | SharedProgram | None  # None if it was run op by op
     compilations: int  # the total before it
 
 
@@ -80,7 +81,7 @@ class _ObservedLog(Log):
         finally:
             self.reader = ""
 
-    def note(self, nodes: tuple[Node, ...], program: Program | None) -> None:
+    def note(self, nodes: tuple[Node, ...], program: Program | SharedProgram | None) -> None:
         calls = [node[0] for node in nodes if node[0].schema is CALL]
         if any(call.attrs["compile"] for call in calls):
             cause, values = f"the jitted call at {_quoted(user_line())}", []
@@ -122,6 +123,10 @@ def _difference(run: _Run, others: Sequence[tuple[Node, ...]]) -> str | None:
 def _verdict(runs: list[_Run], on_xla: int, earlier: Sequence[tuple[Node, ...]]) -> str:
     last = runs[-1]
     program = last.program
+    if isinstance(program, SharedProgram):
+        return (
+            "Its shapes keep changing, so one plan on NumPy serves them all. To have it compiled, pad to a few sizes."
+        )
     if program is not None and program.refusal is not None:
         return f"It cannot be compiled: {program.refusal}"
     if on_xla and program is not None and program.compiled is not None:
@@ -158,7 +163,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     earlier = [program.nodes for program in planner.programs.contents()][::-1]
     on_xla: list[int] = []  # the total before each run
 
-    def observer(nodes: tuple[Node, ...], program: Program | None) -> None:
+    def observer(nodes: tuple[Node, ...], program: Program | SharedProgram | None) -> None:
         on_xla.append(totals.xla_runs)
         log.note(nodes, program)
 

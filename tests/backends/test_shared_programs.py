@@ -211,3 +211,10 @@ def test_every_op_is_right_at_a_size_that_its_family_has_not_seen(name, shared, 
     for scale, found in zip((3, 9), actual, strict=True):
         for a, b in zip(found, results_and_gradients(schema, *sample(schema, Draw(scale))), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-10, strict=True)
+
+
+def test_explain_says_that_shapes_keep_changing(shared):
+    gradient = ad.grad(lambda x: ad.sum(ad.tanh(x) ** 2))
+    for size in range(5, 10):
+        gradient(np.ones(size))
+    assert "one plan on NumPy serves them all" in ad.explain(gradient, np.ones(77))
