@@ -217,9 +217,9 @@ class Derivative:
         # Where both gradients of a matrix product are needed, one is as large as any copy, and backends undo the copy.
         if is_masked and masks.is_bilinear(signature) and (sum(op.needs) == 1 or masks.has_windows(signature)):
             for index in compress(range(2), op.needs):
-                product = partial(self._gradient_of_product, op, index, flat)
-                zeroed, factor = gradients[index], inputs[1 - index]
-                gradients[index] = masks.with_other_forms(signature, zeroed, product, grads[0], arrived[0], factor)
+                product, factor = partial(self._gradient_of_product, op, index, flat), inputs[1 - index]
+                met = self.read_by(arrived, 1 - index, factor)
+                gradients[index] = masks.selected_product(signature, product, grads[0], arrived[0], factor, met)
         results: list[Masked | None] = []
         for index, x in enumerate(gradients):
             if x is None or not is_masked:

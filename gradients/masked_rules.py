@@ -56,7 +56,7 @@ def applied(op: Signature, inputs: Sequence[Tensor], given: Mapping[int, Tensor]
         return record(op, [factor, x] if index else [x, factor])
 
     met = derivative.paired(1 - index, masks.as_mask(mask != 0, op.inputs[index]), ops.filled(1, op.type))
-    return masks.with_other_forms(op, product(x, masks.finite_outside(factor, met)), product, x, mask, factor)
+    return masks.selected_product(op, product, x, mask, factor, met)
 
 
 def reached_results(op: Signature, given: Mapping[int, Tensor]) -> list[Tensor]:

@@ -15,7 +15,7 @@ from tape import ops
 from tape.ir.dependence import Groups, Prefix, Reads, Window
 from tape.ir.schema import Signature
 from tape.ir.types import Shape, Type
-from tape.ops.masks import MASK, MASKED_PRODUCT
+from tape.ops.masks import ANY_EXAMPLE, MASK, MASKED_PRODUCT
 from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 
@@ -65,21 +65,24 @@ def is_bilinear(op: Signature) -> bool:
     return op.schema.kind == "other" and op.schema.linear == [(0,), (1,)]
 
 
-def with_other_forms(
-    op: Signature, zeroed: Tensor, product: Product, x: Tensor, selected: Tensor, factor: Tensor
+def selected_product(
+    op: Signature, product: Product, x: Tensor, selected: Tensor, factor: Tensor, met: Tensor
 ) -> Tensor:
-    """`zeroed` is `product(x, factor)`, with the factor made finite where it meets nothing that is selected in `x`.
+    """`product(x, factor)`, with the factor made finite except where it has `met` what is selected in `x`.
 
-    Under `vmap` that copies a shared factor for each example. If the factor is large, or `op` is a convolution, which
-    is slow with a kernel for each example, this adds the forms of `MASKED_PRODUCT` that have no such copy.
+    Under `vmap` that would copy a shared factor for each example, and its gradient too. That matters if the factor is
+    large, or if `op` is a convolution, which is slow with a kernel for each example. The usual form then keeps what
+    any example meets, and is wrong only if that is not finite. `MASKED_PRODUCT` pairs it with an exact one.
     """
+    zeroed = product(x, finite_outside(factor, met))
     sizes = factor.size, x.size, zeroed.size
     is_large = all(type(size) is int for size in sizes) and sizes[0] > LOPSIDED * sum(sizes[1:])
     if not factor.type.inexact or not (is_large or has_windows(op)):
         return zeroed
-    x, factor, selected = ops.stop_gradient(x), ops.stop_gradient(factor), selected != 0
-    counted = _by_counting(product, x, selected, factor) if is_large else zeroed
-    return apply(MASKED_PRODUCT, zeroed, counted, product(x, factor), selected, factor, shared=False)
+    usual = product(x, finite_outside(factor, apply(ANY_EXAMPLE, met, factor)))
+    x, factor = ops.stop_gradient(x), ops.stop_gradient(factor)
+    exact = _by_counting(product, x, selected != 0, factor) if is_large else product(x, finite_outside(factor, met))
+    return apply(MASKED_PRODUCT, usual, exact, met, factor, shared=False)
 
 
 def _by_counting(product: Product, x: Tensor, selected: Tensor, factor: Tensor) -> Tensor:

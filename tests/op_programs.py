@@ -27,6 +27,7 @@ def printed(x, y):
 
 # The ops whose schemas do not say what they take, each with a function that records it.
 RECORDED_BY = THROUGH | {
+    "AnyExample": THROUGH["MaskedProduct"],
     "CheckIndex": lambda x, y: x[ad.argmax(x, 0)] * y,
     "Const": lambda x, y: x * ad.ones_like(y),
     "Converged": THROUGH["Root"],

@@ -10,7 +10,7 @@ from backends.registry import Array, Bound, binder, kernel, require
 from tape.ir.schema import Signature, signature
 from tape.ir.types import HALVES, bool_, type_of
 from tape.ops.arithmetic import WHERE
-from tape.ops.masks import MASK, MASKED_PRODUCT, REPLACE, REQUIRE_FINITE
+from tape.ops.masks import ANY_EXAMPLE, MASK, MASKED_PRODUCT, REPLACE, REQUIRE_FINITE
 
 
 @binder(MASK, halves=True, passes=3, any_size=True)
@@ -29,6 +29,11 @@ def replace(xp: Any, x: Array, y: Array) -> Array:
 @kernel(MASKED_PRODUCT, halves=True)
 def masked_product(xp: Any, *inputs: Array, shared: bool) -> Array:
     return inputs[1 if shared else 0]
+
+
+@kernel(ANY_EXAMPLE, halves=True)
+def any_example(xp: Any, flags: Array, factor: Array) -> Array:
+    return flags
 
 
 def _not_finite() -> FloatingPointError:

@@ -15,7 +15,6 @@ from backends.registry import calls_back
 from tape.ir.graph import Graph, Node, extract
 from tape.ir.schema import ITEM, TO_DEVICE, Schema, Signature, signature
 from tape.ir.types import HOST
-from tape.ops.arithmetic import STOP_GRADIENT
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE
 from tape.ops.masks import MASK, MASKED_PRODUCT, REPLACE, REQUIRE_FINITE
 from tape.ops.products import MATMUL
@@ -23,7 +22,7 @@ from tape.ops.shapes import BROADCAST
 from tape.recorder.record import IDENTITY
 
 _UNREPAIRED = Schema("Unrepaired", lambda x: x, listed=False)  # stands for a repair between the two halves of the pass
-_REPAIRS = {MASK: 0, REPLACE: 0, MASKED_PRODUCT: 2}  # each with the operand that it repairs
+_REPAIRS = (MASK, REPLACE, MASKED_PRODUCT)
 _CONTROL = (SCAN, COND, WHILE)
 LARGE_PRODUCT = 1 << 14  # elements. Two checks of its factors cost more than one of a smaller product.
 
@@ -114,10 +113,8 @@ def _stripped(graph: Graph) -> Graph:
             nodes[position] = signature(IDENTITY, (op.type,)), nodes[operands[0]][1 + op.attrs["index"]]
         elif op.schema is ITEM:
             items.setdefault(operands[0], []).append(position)
-        elif op.schema is STOP_GRADIENT:  # in a loop's body, where it would need a check at each step
-            nodes[position] = signature(IDENTITY, op.inputs), operands[0]
         elif op.schema in _REPAIRS:
-            nodes[position] = signature(_UNREPAIRED, (op.type,)), operands[_REPAIRS[op.schema]]
+            nodes[position] = signature(_UNREPAIRED, (op.type,)), operands[0]
         elif op.schema in _CONTROL:
             indices = {item: nodes[item][0].attrs["index"] for item in items[position]}
             narrow, inputs, kept = _narrowed(op, set(indices.values()))

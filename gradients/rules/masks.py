@@ -16,4 +16,4 @@ def replace(op: Op, grad: Tensor) -> tuple[Tensor, None]:
 
 @register_gradient("MaskedProduct")
 def masked_product(op: Op, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return grad, None, None, None, None
+    return grad, None, None, None

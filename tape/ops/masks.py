@@ -49,22 +49,31 @@ REPLACE = _repair("ReplaceNonFinite")
 
 def _batch_product(inputs: Sequence[Tensor], batched: Flags, shared: bool) -> Tensor:
     size = batch_size(inputs, batched)
-    forms = [with_batch(x, flag, size) for x, flag in zip(inputs[:3], batched, strict=False)]
-    return apply(MASKED_PRODUCT, *forms, *inputs[3:], shared=shared or (batched[3] and not batched[4]))
+    forms = [with_batch(x, flag, size) for x, flag in zip(inputs[:2], batched, strict=False)]
+    return apply(MASKED_PRODUCT, *forms, *inputs[2:], shared=shared or (batched[2] and not batched[3]))
 
 
-# `(zeroed, counted, plain, mask, factor)`: one product in three forms, of which a backend computes one. The first
-# zeroes a factor by a mask, and is the one that is differentiated. It would copy a factor that a batch has `shared`
-# for each example's mask, so then the second is used. The third has no repairs. See `gradients.masks.with_other_forms`.
+# `(usual, exact, flags, factor)`: one product in two forms, of which a backend computes one. They differ only if a
+# batch has `shared` the factor and not the flags, and then the second is right. The first is always the one that is
+# differentiated, or run without repairs. See `gradients.masks.selected_product`.
 MASKED_PRODUCT: Schema = Schema(
     "MaskedProduct",
-    lambda zeroed, *others, shared: zeroed,
-    arity=5,
+    lambda usual, *others, shared: usual,
+    arity=4,
     attrs={"shared": FALSE},
-    depends=lambda op: [*dependence.elementwise(op)[:3], *dependence.dense(op)[3:]],
+    depends=lambda op: [*dependence.elementwise(op)[:2], *dependence.dense(op)[2:]],
     batch=_batch_product,
     exact=True,
-    validate=lambda inputs, *_: need_alike(inputs[1:3], inputs[:1] * 2, "its other forms"),
+    validate=lambda inputs, *_: need_alike(inputs[1:2], inputs[:1], "its second form"),
+)
+
+# `(flags, factor)`: the flags. If a batch shares the factor, each is set where it is for any example.
+ANY_EXAMPLE = Schema(
+    "AnyExample",
+    lambda flags, factor: flags,
+    arity=2,
+    differentiable=False,
+    validate=lambda inputs, *_: need(inputs[0].kind == "b", "its first input must be flags"),
 )
 
 # Its input, but it fails unless that is finite. It stands where a backend has left repairs out. With `squares`,

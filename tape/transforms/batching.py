@@ -9,6 +9,7 @@ from tape.ir.graph import Graph, Node
 from tape.ir.schema import ITEM, Signature
 from tape.ops.arithmetic import stop_gradient, where
 from tape.ops.control import CHECKPOINT, COND, CUSTOM_GRADIENT, SCAN, WHILE, map_op, marked_parts, scan
+from tape.ops.masks import ANY_EXAMPLE
 from tape.ops.reductions import any as any_
 from tape.ops.reductions import sum as sum_
 from tape.ops.shapes import Flags, align_batch, batch_size, moveaxis, reshaped, with_batch
@@ -28,8 +29,8 @@ class _Batcher:
         if signature.schema is ITEM:
             return operands[0][signature.attrs["index"]]
         inputs, flags = [x for x, _ in operands], tuple(flag for _, flag in operands)
-        if any(flags) and signature.schema in _CONTROL:
-            return _CONTROL[signature.schema](signature, inputs, flags)
+        if any(flags) and signature.schema in _OWN_FLAGS:
+            return _OWN_FLAGS[signature.schema](signature, inputs, flags)
         result = _batch_op(signature, inputs, flags) if any(flags) else record(signature, inputs)
         return (result, any(flags)) if signature.items is None else [(x, any(flags)) for x in result]
 
@@ -161,11 +162,19 @@ def _batch_marked(signature: Signature, inputs: list[Tensor], flags: Flags) -> A
     return _flagged(apply(signature.schema, *_batched_all(inputs[:count], flags, size), *inputs[count:], **attrs))
 
 
+def _batch_any_example(signature: Signature, inputs: list[Tensor], flags: Flags) -> Any:
+    if not flags[1]:
+        return apply(ANY_EXAMPLE, any_(inputs[0], 0), inputs[1]), False
+    return apply(ANY_EXAMPLE, *inputs), flags[0]
+
+
 def _flagged(results: Sequence[Tensor]) -> list[tuple[Tensor, bool]]:
     return [(x, True) for x in results]
 
 
-_CONTROL = {
+# The ops whose rules also say which of their results have the batch axis.
+_OWN_FLAGS = {
+    ANY_EXAMPLE: _batch_any_example,
     SCAN: _batch_scan,
     COND: _batch_cond,
     WHILE: _batch_while,

@@ -193,3 +193,26 @@ def test_a_users_elementwise_rule_may_undo_broadcasting_or_not(undo, registry, o
     scaled = ad.define_op("UsersScale", elementwise=True)(lambda xp, x, w: x * w)
     ad.register_gradient("UsersScale")(lambda op, grad: (grad * op.inputs[1], undo(grad * op.inputs[0])))
     assert ad.grad(lambda w: ad.sum(scaled(np.array([1, np.nan, 4]), w)[::2]))(2.0) == 5
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_the_gradient_of_a_jacobian_holds_no_matrix_for_each_row(mode, on_numpy):
+    matrix = np.random.default_rng(0).normal(size=(200, 200))
+    penalty = lambda w: ad.sum(ad.jacobian(lambda x: ad.sin(x @ w), mode=mode)(np.zeros(200)) ** 2)
+    tracemalloc.start()
+    found = ad.grad(penalty)(matrix).numpy()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    close(found, 2 * matrix)
+    assert peak < 40 * matrix.nbytes
+
+
+def test_the_gradient_of_a_jacobian_ignores_a_missing_row_of_its_matrix(on_numpy):
+    def penalty(scale, rows):
+        features = ad.tanh(rows * scale)
+        return ad.sum(ad.jacobian(lambda w: ad.sin(features @ w)[1:], mode="reverse")(np.ones(12)) ** 2)
+
+    rows = np.random.default_rng(0).normal(size=(12, 12))
+    missing = np.where(np.arange(12)[:, None] > 0, rows, np.nan)
+    close(ad.grad(penalty)(0.5, missing), ad.grad(penalty)(0.5, rows))
+    close(ad.jvp(lambda scale: penalty(scale, missing), (0.5,), (1.0,))[1], ad.grad(penalty)(0.5, rows))
