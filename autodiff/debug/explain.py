@@ -23,6 +23,7 @@ from tape.recorder.value import Value
 
 __all__ = ["explain"]
 
+_PADDING = "To have it compiled, pad to a few fixed sizes."
 MAX_ENTRIES = 12
 _BOOKKEEPING = (*INPUTS, ITEM, CALL, IDENTITY)
 
@@ -114,8 +115,7 @@ def _difference(run: _Run, others: Sequence[tuple[Node, ...]]) -> str | None:
                     what = "shape" if (op.inputs, op.outputs) != (other.inputs, other.outputs) else "argument"
                     return (
                         f"A changing {what} keeps it cold: at {_quoted(run.lines[position])}, {op!r} gives {op.type}, "
-                        f"and another run's {other!r} gave {other.type}. "
-                        "Each is a new program; pad to a few fixed sizes."
+                        f"and another run's {other!r} gave {other.type}. {_PADDING}"
                     )
     return None
 
