@@ -33,7 +33,7 @@ def resume() -> None:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For planning, which makes many tuples and no cycles. Collecting as it goes would triple its time."""
+    """For tracing and planning, which make many tuples and no cycles. Collecting as it goes would triple its time."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

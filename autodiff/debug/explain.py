@@ -24,6 +24,7 @@ from tape.recorder.value import Value
 __all__ = ["explain"]
 
 _PADDING = "To have it compiled, pad to a few fixed sizes."
+_PADDING = "To have it compiled, pad to a few fixed sizes."
 MAX_ENTRIES = 12
 _BOOKKEEPING = (*INPUTS, ITEM, CALL, IDENTITY)
 
@@ -123,10 +124,9 @@ def _difference(run: _Run, others: Sequence[tuple[Node, ...]]) -> str | None:
 def _verdict(runs: list[_Run], on_xla: int, earlier: Sequence[tuple[Node, ...]]) -> str:
     last = runs[-1]
     program = last.program
+    others = [*[run.nodes for run in runs[-2::-1]], *earlier]
     if isinstance(program, SharedProgram):
-        return (
-            "Its shapes keep changing, so one plan on NumPy serves them all. To have it compiled, pad to a few sizes."
-        )
+        return f"Its sizes vary, and one plan on NumPy serves them all. {_difference(last, others) or _PADDING}"
     if program is not None and program.refusal is not None:
         return f"It cannot be compiled: {program.refusal}"
     if on_xla and program is not None and program.compiled is not None:
@@ -135,7 +135,7 @@ def _verdict(runs: list[_Run], on_xla: int, earlier: Sequence[tuple[Node, ...]])
         return 'The execution mode is "numpy", so nothing is compiled.'
     remaining = math.inf if program is None else max(program.runs_on_numpy() - program.runs, 0) + 1
     is_new = program is None or program.runs == 1
-    if is_new and (difference := _difference(last, [*[run.nodes for run in runs[-2::-1]], *earlier])):
+    if is_new and (difference := _difference(last, others)):
         return difference
     if len({tuple(op.schema for _, op in _ops(run.nodes)) for run in runs}) > max(2, len(runs) // 2):
         return "Its ops differ from run to run, so no program comes back often enough to compile."

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tape import collector
 from tape.cache import Cache, graph_weight, shared_cache
 from tape.errors import TraceError, user_line
 from tape.ir.attrs import FALSE, Attr
@@ -277,6 +278,7 @@ def _extracted(
     return extract(nodes, [*range(arity), *hidden], outputs), hidden
 
 
+@collector.paused()
 def graph_of(function: Callable[..., Sequence[Tensor]], types: Sequence[Type]) -> Graph:
     """The graph of one of the library's own functions, which uses no array but its arguments."""
     traced = trace(function, types).with_literals()
