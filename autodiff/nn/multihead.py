@@ -108,7 +108,8 @@ def attention(
         k, v = cache.keys, cache.values
     last = None  # for each query, the last key that it may see
     if causal:
-        last = ops.reshaped(ops.iota(queries), (queries, 1)) + offset
+        last = ops.reshaped(ops.iota(queries), (queries, 1))
+        last = last + offset if isinstance(offset, Tensor) or offset else last
     elif cache is not None:
         last = ops.reshaped(cache.length - 1, (1, 1))
     q = q * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
@@ -147,7 +148,7 @@ def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor
     """`offset` is that of a causal mask, if it is known while recording."""
     spoilt = None
     if mask is not None or last is not None:  # a product would spread `0 * nan` to the queries that may not see it
-        finite = ops.all(ops.isfinite(k), -1, keepdims=True) & ops.all(ops.isfinite(v), -1, keepdims=True)
+        finite = _finite_rows(k, v)
         k, v, spoilt = ops.where(finite, k, 0), ops.where(finite, v, 0), ops.cast(~finite, float32)
     queries, keys = q.shape[-2], k.shape[-2]
     batch = math.prod(broadcast_shapes(*[x.shape[:-2] for x in (q, k, v, mask) if x is not None]))
@@ -168,6 +169,12 @@ def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, last: Tensor
         by_key = _cut(k, -2, 0, seen), _cut(v, -2, 0, seen), _cut(spoilt, -2, 0, seen)
         parts.append(_in_blocks(by_query, by_key, block) if stop - start > block else _at_once(*by_query, *by_key))
     return ops.concat(parts, -2) if len(parts) > 1 else parts[0]
+
+
+def _finite_rows(k: Tensor, v: Tensor) -> Tensor:
+    if k.type is v.type:  # fewer ops
+        return ops.all(ops.isfinite(k) & ops.isfinite(v), -1, keepdims=True)
+    return ops.all(ops.isfinite(k), -1, keepdims=True) & ops.all(ops.isfinite(v), -1, keepdims=True)
 
 
 def _cut(x: Tensor | None, axis: int, start: int, stop: int) -> Any:

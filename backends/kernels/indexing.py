@@ -202,26 +202,31 @@ def _add_rows(lines: np.ndarray, place: np.ndarray, values: np.ndarray) -> None:
     csc_matvecs(len(lines), count, width, np.arange(count + 1), place, ones, values.ravel(), lines.reshape(-1))
 
 
+def _as_rows(x: np.ndarray, key: tuple) -> tuple[np.ndarray, np.ndarray]:
+    """A contiguous array as a matrix, and the rows of that which the key names."""
+    if len(key) == 1:
+        return x.reshape(len(x), -1), key[0].ravel()
+    axis = sum(type(entry) is slice for entry in key)
+    merged, place = _merged(x, key[axis:], axis)
+    starts = merged.shape[axis] * np.arange(math.prod(x.shape[:axis]))[:, None] if axis else 0
+    return x.reshape(-1, math.prod(merged.shape[axis + 1 :])), (starts + place.ravel()).ravel()
+
+
 def _combine_at(ufunc: np.ufunc, x: np.ndarray, key: tuple, values: Array) -> None:
     """`ufunc.at(x, key, values)`, which is itself ten times faster along one axis than along several."""
-    axis = sum(type(entry) is slice for entry in key)
-    if not x.flags.c_contiguous or not values.size or (axis and values.size < 256):
+    if not x.flags.c_contiguous or values.size < 32 or (x.ndim == 1 and values.ndim == 1 and values.size <= LONG):
         ufunc.at(x, key, values)
         return
-    merged, place = _merged(x, key[axis:], axis)
+    lines, place = _as_rows(x, key)
     if _may_drift(ufunc, x, place) and _is_crowded(np, place):
         _combine_at(ufunc, wide := _widened(x), key, _widened(values))
         x[...] = wide
-        return
-    rows, width = merged.shape[axis], math.prod(merged.shape[axis + 1 :])
-    if axis:
-        place = place.reshape(-1) + rows * np.arange(math.prod(x.shape[:axis]))[:, None]
-    place, lines = place.reshape(-1), x.reshape(-1, width)
-    if ufunc is np.add and x.dtype.char in "fd" and width > 1 and csc_matvecs is not None:
+    elif (width := lines.shape[1]) == 1:
+        ufunc.at(x.reshape(-1), place, values.ravel())
+    elif ufunc is np.add and x.dtype.char in "fd" and csc_matvecs is not None:
         _add_rows(lines, place.astype(np.int64, copy=False), values)
     else:
-        flat = place if width == 1 else place[:, None] * width + np.arange(width)
-        ufunc.at(x.reshape(-1), flat.reshape(-1), values.reshape(-1))
+        ufunc.at(x.reshape(-1), (place[:, None] * width + np.arange(width)).ravel(), values.ravel())
 
 
 def _overwrite(x: np.ndarray, place: tuple, values: Array) -> None:
@@ -241,7 +246,7 @@ def scatter_on_numpy(xp: Any, signature: Signature) -> Any:
 
     def locate(*indices: Array) -> tuple:
         # NumPy writes in memory order, so "last" means row-major only for contiguous indices.
-        return before + tuple(np.asarray(index, order="C") for index in indices)
+        return (*before, *[np.asarray(index, order="C") for index in indices])
 
     return Write(locate, _overwrite if ufunc is None else partial(_combine_at, ufunc))
 
