@@ -28,6 +28,8 @@ from tape.ir.types import OPAQUE
 from tape.recorder import signature_table
 from tape.recorder.pending import Flush, Store
 
+SHARED_BYTES = 1 << 30  # a flush that has made this much at one size needs a program of its own, for compiling may pay
+
 programs: Cache[Program] = shared_cache("programs")
 _seen = SeenCounter("flushes seen")
 _signature, _light, _nbytes = itemgetter(0), attrgetter("light"), attrgetter("nbytes")
@@ -61,14 +63,16 @@ def execute(
 def _run_without_program(
     nodes: tuple[Node, ...], held: bytes, data: list[Any], undo: Undo, runs: int
 ) -> tuple[Sequence[int], Sequence[Any]] | None:
-    if settings.mode == "xla" and runtime.usable:
+    signatures = list(map(_signature, nodes))
+    nbytes = sum(map(_nbytes, signatures))
+    if runs >= costs.OPTIMISE_RUNS or (runs + 1) * nbytes > SHARED_BYTES or (settings.mode == "xla" and runtime.usable):
         return None
     if (found := run_shared(nodes, held, data, undo, is_new=not runs)) is not None:
         signature_table.drop_recent()
         return found
     signature_table.keep_recent()
     results: list[Any] = []
-    if not (_is_light(nodes) and run_unplanned(nodes, data, results)):
+    if not (all(map(_light, signatures)) and nbytes <= costs.UNPLANNED_BYTES and run_unplanned(nodes, data, results)):
         return None
     kept = [p for p in compress(range(len(nodes)), held) if nodes[p][0].schema not in INPUTS]
     return kept, list(map(results.__getitem__, kept))
@@ -85,11 +89,6 @@ def _nodes_of(flush: Flush) -> tuple[Node, ...]:
             for node, waits in zip(nodes, flush.pending, strict=True)
         ]
     )
-
-
-def _is_light(nodes: tuple[Node, ...]) -> bool:
-    signatures = list(map(_signature, nodes))
-    return all(map(_light, signatures)) and sum(map(_nbytes, signatures)) <= costs.UNPLANNED_BYTES
 
 
 def run_unplanned(nodes: Sequence[Node], data: Iterable[Any], results: list[Any]) -> bool:
