@@ -43,10 +43,7 @@ def execute(
     if program is None:
         nodes = _nodes_of(flush)
         runs = _seen.count((flush, serials(nodes)), len(nodes)) - 1
-        if (
-            runs < costs.OPTIMISE_RUNS
-            and (found := _run_without_program(nodes, flush.held, data, undo, runs)) is not None
-        ):
+        if (found := _run_without_program(nodes, flush.held, data, undo, runs)) is not None:
             return found
         program = program_for(nodes, flush.held, partial(programs.grow, flush), runs)
         programs.put(flush, program, graph_weight(len(nodes) + len(program.graph.nodes)))
