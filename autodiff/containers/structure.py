@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import tree_util
 
 from tape.recorder.tensor import Tensor
@@ -20,6 +21,7 @@ from tape.recorder.tensor import Tensor
 LEAF_NODE, FIXED, SEQUENCE, MAPPING, RECORD, REGISTERED = "leaf", "fixed", "sequence", "mapping", "record", "registered"
 
 _new, _ONLY_TENSORS = tuple.__new__, {Tensor}
+_USUAL_LEAVES = {Tensor, np.ndarray, int, float, bool, str}
 
 
 class Structure(NamedTuple):
@@ -202,7 +204,7 @@ def _flattened(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], object] | 
         return _new(Structure, (kind, type_, keys, (LEAF,) * len(items), len(items), True))
     start, children, flat = len(leaves), [], True
     for item in items:
-        if type(item) is Tensor:
+        if type(item) in _USUAL_LEAVES:
             leaves.append(item)
             children.append(LEAF)
         else:

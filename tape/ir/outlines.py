@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import chain, count, islice
-from operator import attrgetter, itemgetter
+from itertools import chain, compress, count, islice
+from operator import attrgetter, itemgetter, not_
 from typing import Any
 
 from tape.cache import Cache, shared_cache
@@ -92,7 +92,11 @@ def resized(op: Signature, sizes: Sizes) -> Signature:
 
 def outlines(ops: Sequence[Signature]) -> tuple[int, ...]:
     found = tuple(map(_outline, ops))
-    return tuple(map(outline, ops)) if None in found else found
+    if None not in found:
+        return found
+    for op in compress(ops, map(not_, found)):
+        outline(op)
+    return tuple(map(_outline, ops))
 
 
 def _calls(nodes: Sequence[Node]) -> dict[int, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import count
 from operator import attrgetter, itemgetter
 from typing import Any, Literal, Protocol, TypeVar
@@ -254,6 +254,7 @@ def serials(nodes: Sequence[Node]) -> int:
     return sum(map(_serial, map(_signature, nodes)))
 
 
+@lru_cache(1024)
 def _item(index: int, type_: Type) -> Signature:
     return signature(ITEM, (), index=index, type=type_)
 
