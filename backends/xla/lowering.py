@@ -13,6 +13,7 @@ import numpy as np
 from backends.devices import jax_device
 from backends.numpy.plan import QUIET
 from backends.passes.merge_axes import with_merged_axes
+from backends.passes.pooling import with_direct_pooling
 from backends.passes.stencils import with_shifted_reads
 from backends.registry import NUMPY, XLA, Array, barrier, bind, calls_back, conformed, lowering
 from tape.ir.graph import Graph
@@ -56,7 +57,7 @@ def lower(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     around all live values.
     """
     if lowering.platform == "cpu":
-        graph = with_shifted_reads(with_merged_axes(graph))
+        graph = with_shifted_reads(with_merged_axes(with_direct_pooling(graph)))
     nodes = graph.nodes
     last_use = {operand: position for position, node in enumerate(nodes) for operand in node[1:]}
     last_use.update(dict.fromkeys(graph.outputs, len(nodes)))

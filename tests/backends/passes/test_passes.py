@@ -9,7 +9,7 @@ import autodiff as ad
 from backends import planner
 from backends import program as planning
 from backends.numpy.plan import QUIET, Plan
-from backends.passes import merge_axes, stencils
+from backends.passes import merge_axes, pooling, stencils
 from tests.programs import AUTODIFF, arguments, assert_same, loss, programs
 
 
@@ -113,3 +113,25 @@ def test_one_factorization_serves_a_matrix_and_its_transpose(backend, dtype):
     assert names.count("Lu") == (1 if dtype is np.float64 else 2) and "MatrixInverse" not in names
     for x, expected in zip(found, results(np, a, b), strict=True):
         np.testing.assert_allclose(x, expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "stride", "padding"),
+    [((2, 9, 8, 3), 2, 2, "VALID"), ((2, 9, 8, 3), 3, 2, "SAME"), ((1, 7, 6, 2), (3, 2), 1, "VALID"),
+     ((2, 20, 1), 2, 3, "VALID"), ((1, 6, 7, 5, 2), (5, 1, 2), (2, 3, 2), 0)],
+)  # fmt: skip
+def test_pooling_straight_from_the_image_shares_ties_and_keeps_nans(shape, window, stride, padding, monkeypatch):
+    def pooled(x):
+        y = ad.nn.max_pool(x, window, stride, padding)
+        return ad.sum(y * np.arange(y.size).reshape(y.shape)), y
+
+    x, gradient = np.random.default_rng(0).integers(4, size=shape).astype(float), ad.grad(pooled, has_aux=True)
+    x.flat[5], x.flat[7] = np.nan, -np.inf
+    monkeypatch.setattr(pooling, "MIN_SIZE", 0)
+    with ad.execution("numpy"):
+        expected = [y.numpy() for y in gradient(x)]
+    with ad.execution("xla"):
+        for found, wanted in zip(gradient(x), expected, strict=True):
+            np.testing.assert_allclose(found.numpy(), wanted)
+    schemas = {op.schema for op in pooling.with_direct_pooling(planner.programs.contents()[-1].graph).signatures()}
+    assert schemas >= {pooling.POOL, pooling.TIES, pooling.UNPOOL} and pooling.FRAME not in schemas
