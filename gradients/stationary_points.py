@@ -100,12 +100,16 @@ class Marks:
         self.tangents = self._tangents(active, useful([equation for equation, _ in active], names)) if names else {}
 
     def _tangents(self, active: Sequence[tuple[Equation, Wanted]], needed: set[Name]) -> dict[Name, Any]:
-        """Forward mode over the equations. A result that only a user's rule describes counts as one more source."""
+        """Forward mode over the equations.
+
+        The result of a `custom_gradient` that is not traced counts as one more source: its function may have effects,
+        as a hook does, and must not run a second time.
+        """
         from gradients.forward.transpose import op_jvp  # noqa: PLC0415 (it runs backward passes itself)
 
         tangents: dict[Name, Any] = {}
         for (derivative, inputs, outputs), wanted in active:
-            if needed.isdisjoint(outputs) or not derivative.pure:
+            if needed.isdisjoint(outputs) or not (derivative.pure or derivative.signature.schema.user_defined):
                 continue
             given = [
                 self._tangent(tangents, name, type_) if level else None

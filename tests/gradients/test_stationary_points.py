@@ -91,3 +91,12 @@ def test_drag_on_a_body_that_starts_at_rest_has_its_curvature():
     p = np.array([1.0, 0.1])
     for hessian in hessians(lambda p: distance(p, True), p):
         np.testing.assert_allclose(hessian, ad.hessian(distance)(p, False))
+
+
+def test_the_curve_may_be_inside_a_users_op(registry):
+    square = ad.define_op("UsersSquare", elementwise=True)(lambda xp, x: x * x)
+    ad.register_gradient("UsersSquare")(lambda op, grad: 2 * grad * op.inputs[0])
+    f = lambda d: ad.linalg.norm(square(d))
+    assert np.isnan(np.diagonal(ad.hessian(f)(np.zeros(2)))).all()
+    assert np.isnan(ad.grad(lambda x: ad.grad(f)(x)[0])(np.zeros(2))[0])
+    assert not ad.hessian(lambda x: ad.linalg.norm(square(x) - square(x)))(np.ones(2)).any()
