@@ -99,3 +99,27 @@ def backpropagate(
                 old = cotangents.get(inputs[index])
                 cotangents[inputs[index]] = new if old is None else summed(old, new)
     return list(map(cotangents.get, sources))
+
+
+def backpropagate_in_parts(
+    active: Sequence[tuple[Equation, Wanted]],
+    seeds: Iterable[tuple[Name, Cotangent]],
+    sources: Sequence[Name],
+    algebra: Algebra,
+    length: int,
+) -> list[Cotangent | None]:
+    """`backpropagate`, with a sum of its own for each `length` equations, so that a long running sum does not drift."""
+    waiting: dict[Name, list[Cotangent]] = {}
+    for name, seed in seeds:
+        waiting.setdefault(name, []).append(seed)
+    for end in range(len(active), 0, -length):
+        part = active[max(end - length, 0) : end]
+        made = dict.fromkeys([name for (_, _, outputs), _ in part for name in outputs])
+        used = dict.fromkeys([name for (_, inputs, _), _ in part for name in inputs])
+        arrived = [(name, term) for name in made for term in waiting.pop(name, ())]
+        names = [name for name in used if name not in made] + [name for name in sources if name in made]
+        for name, term in dict(zip(names, backpropagate(part, arrived, names, algebra), strict=True)).items():
+            if term is not None:
+                waiting.setdefault(name, []).append(term)
+    terms = [(name, term) for name in dict.fromkeys(sources) for term in waiting.get(name, ())]
+    return backpropagate((), terms, sources, algebra)

@@ -15,9 +15,12 @@ from tape import ops
 from tape.ir.graph import Builder, CallEmitter, Graph
 from tape.ir.outlines import Resizable
 from tape.ir.schema import CALL, Signature, input_node
+from tape.ir.types import complex64, float32
 from tape.recorder.log import thread
 from tape.recorder.tensor import Tensor
-from tape.sweep import MASKED, PLAIN, Cotangent, backpropagate
+from tape.sweep import MASKED, PLAIN, Cotangent, backpropagate, backpropagate_in_parts
+
+PART = 4096  # equations. In single precision, a pass several times as long adds up its gradients a part at a time.
 
 
 class BackwardPass(Resizable):
@@ -125,4 +128,6 @@ class BackwardPass(Resizable):
         for name, (_, type_, given) in zip(schedule.targets, self.request.targets, strict=True):
             seed = next(rest) if given else algebra.filled(1, type_)
             seeds.append((name, algebra.seed(seed, next(rest) if given == MASKED else None)))
+        if len(active) > 4 * PART and any(type_.dtype in (float32, complex64) for type_ in self.output_types):
+            return backpropagate_in_parts(active, seeds, schedule.sources, algebra, PART)
         return backpropagate(active, seeds, schedule.sources, algebra)

@@ -99,3 +99,15 @@ def test_single_precision_sums_do_not_drift(shape, axes):
         for y in (ad.asarray(x), ad.asarray(x.T.copy()).T, ad.broadcast_to(ad.asarray(np.float32(0.7)), shape)):
             np.testing.assert_allclose(ad.mean(y, axes), 0.7, 5e-6)
             np.testing.assert_allclose(ad.linalg.vector_norm(y, axis=axes), 0.7 * count**0.5, 5e-6)
+
+
+def test_a_float32_weight_that_a_python_loop_uses_often_does_not_drift():
+    w, steps = ad.asarray(np.ones(2, np.float32)), 20_000
+    with ad.GradientTape() as tape:
+        tape.watch(w)
+        doubled, total = w * 2, w
+        for _ in range(steps):
+            total = total + doubled * 0.7
+    expected = steps * float(np.float32(0.7))
+    found = tape.gradient(total, [w, doubled, total])
+    np.testing.assert_allclose(found, [[2 * expected + 1] * 2, [expected] * 2, [1, 1]], rtol=3e-5)
