@@ -1,6 +1,6 @@
 """One graph compiled by XLA for one device, and the conventions for calling it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -61,19 +61,28 @@ class Executable:
         target, sharding = jax_device(device), sharding_of(device)
         shapes = [(types[i].shape, types[i].dtype, layouts[i] if layouts else sharding) for i in packed.arrays]
         shapes += [(type_.shape, type_.dtype, sharding) for type_ in packed.types]
-        self.is_routine = target.platform == "cpu" and not layouts and suits_routine(packed.graph)
-        function = partial(as_routine, program) if self.is_routine else program
-        self.is_large = device == HOST and heap.may_be_large(packed.graph)
-        function = partial(heap.on_calling_thread, function) if self.is_large else function
         donors = [packed.arrays.index(index) for index in donated if index in packed.arrays]
-        lowering.barrier_in_loop, lowering.barrier_bytes = False, 0
-        with pinned_settings(), lowering_for(target.platform):
-            specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for shape, dtype, layout in shapes]
-            jitted = jax.jit(function, out_shardings=sharding if layouts is None else None, donate_argnums=donors)
-            lowered = jitted.lower(*specs)
-        self.barrier_bytes = lowering.barrier_bytes
-        works = [costs.lapack_work(op.schema, op.inputs) for op in graph.signatures()]
-        self.compiled = self.call = compile_with(lowered, compiler_options(target.platform, graph))
+        self.is_large = device == HOST and heap.may_be_large(packed.graph)
+
+        def compiled(function: Callable[..., list[Array]]) -> Any:
+            function = partial(heap.on_calling_thread, function) if self.is_large else function
+            lowering.barrier_in_loop, lowering.barrier_bytes = False, 0
+            with pinned_settings(), lowering_for(target.platform):
+                specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=layout) for shape, dtype, layout in shapes]
+                jitted = jax.jit(function, out_shardings=sharding if layouts is None else None, donate_argnums=donors)
+                lowered = jitted.lower(*specs)
+            self.barrier_bytes = lowering.barrier_bytes
+            return compile_with(lowered, compiler_options(target.platform, graph))
+
+        self.is_routine = target.platform == "cpu" and not layouts and suits_routine(packed.graph)
+        try:
+            self.compiled = compiled(partial(as_routine, program) if self.is_routine else program)
+        except jax.errors.JaxRuntimeError:
+            if not self.is_routine:
+                raise
+            # XLA has made a fusion that its emitter of routines does not know.
+            self.is_routine, self.compiled = False, compiled(program)
+        self.call, works = self.compiled, [costs.lapack_work(op.schema, op.inputs) for op in graph.signatures()]
         if target.platform == "cpu" and max(works, default=0) in costs.FUTILE_THREADS:
             self.call = partial(_with_one_lapack_thread, self.compiled)
         if self.is_large:

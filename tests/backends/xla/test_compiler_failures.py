@@ -131,3 +131,20 @@ def test_a_thread_that_outlives_the_main_one_and_an_exit_handler_can_compile():
     """
     result = python(script)
     assert (result.stdout, result.stderr) == ("1.0 0\n" * 2, "")
+
+
+def test_a_loop_that_cannot_be_one_routine_is_still_compiled():
+    rng = np.random.default_rng(0)
+    xs, u = rng.normal(size=(200, 16)), rng.normal(size=(16, 16)) / 8
+    inputs = ad.asarray(xs)
+
+    def last(u):
+        return ad.scan(lambda h, x: (ad.nn.relu(u @ h + x), h), inputs[0], inputs)[1][-1]
+
+    with ad.execution("xla"):
+        found = ad.jit(ad.jacobian(last))(u).numpy()
+    state, slope = xs[0], np.zeros((16, 16, 16))
+    for x in xs[:-1]:
+        slope = (np.tensordot(u, slope, 1) + np.eye(16)[..., None] * state) * (u @ state + x > 0)[:, None, None]
+        state = np.maximum(u @ state + x, 0)
+    np.testing.assert_allclose(found, slope, atol=1e-12)
