@@ -34,7 +34,7 @@ MAX_RISK = 10e6  # the most by which the time of compiling may exceed the time t
 # A program is compiled once the time that it has lost on NumPy reaches a share of the compile time. Code that has run
 # often tends to go on, so the share falls with the number of runs.
 SHARES = ((0, 1.0), (32, 0.35), (1000, 0.1))
-CALL_MARGIN = 1.5  # the estimates are rough: a program that gains less than this many times its call is often slower
+SHARING_ERROR = 1.0  # sharing data and work with XLA's threads can cost this much more again than is estimated
 TRAFFIC_MARGIN = 2  # XLA's count of bytes is rough, and much of what it counts stays in the cache
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
 OPTIMISE_NODE, OPTIMISE_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
@@ -95,11 +95,12 @@ def saving(graph: Graph) -> float:
     arrays += [graph.nodes[position][0] for position in graph.outputs]
     call = XLA_CALL + XLA_ARRAY * len(arrays) + XLA_OUTPUT * max(len(graph.outputs) - FEW_ARRAYS, 0)
     call += 0 if runs_inline(graph) else XLA_HAND_OFF
-    call += XLA_BYTE * sum(op.nbytes for op in arrays if op.type.device == HOST)
+    sharing = XLA_BYTE * sum(op.nbytes for op in arrays if op.type.device == HOST)
     products = [node[0] for node in graph.body if node[0].schema is MATMUL and node[0].type.device == HOST]
-    call += XLA_WAKING * min(WAKINGS, sum(op.nbytes + op.inputs[0].nbytes > WAKING_BYTES for op in products))
+    sharing += XLA_WAKING * min(WAKINGS, sum(op.nbytes + op.inputs[0].nbytes > WAKING_BYTES for op in products))
     gain = sum([op_saving(node[0]) for node in graph.body]) + ACCELERATOR_BYTE * _transferred(graph)
-    return gain - call if gain > CALL_MARGIN * call else min(gain - call, 0)
+    net = gain - call - sharing
+    return net if net > SHARING_ERROR * sharing else min(net, 0)
 
 
 def _transferred(graph: Graph) -> int:

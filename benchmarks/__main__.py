@@ -61,7 +61,7 @@ def show(groups, results, agreements, contenders):
 
 def main(arguments=None):
     parser = report.parser(
-        __doc__ + " By default, all but the groups 'more', 'hard' and 'rough'.",
+        __doc__ + f" By default, the groups {', '.join(workloads.GROUPS)}.",
         ["all", *GROUPS, *WORKLOADS],
         [*CONTENDERS],
     )

@@ -15,6 +15,7 @@ GROUPS = (
 )
 WORKLOADS = {workload.__name__: workload for group in GROUPS.values() for workload in group}
 READS_VALUES = {workload.__name__ for workload in GROUPS["dynamic"] + more_workloads.READS_VALUES}
+READS_VALUES.add(changing_workloads.filtered.__name__)
 BEYOND_JAX = READS_VALUES | {workload.__name__ for workload in rough_workloads.WRITES_IN_PLACE}
 
 
