@@ -46,7 +46,8 @@ class Kernel:
         in_blocks: if it is elementwise, NumPy may run it on a large array a block at a time.
         lag: the microseconds for each element of its first operand by which it is slower on XLA than on NumPy.
         any_size: how it runs at new sizes without being bound again: the kernel as `(xp, *operands, **attrs)`, or
-            True if what `binder` gives at one size is right at any other. A ufunc needs neither.
+            True if what `binder` gives at one size is right at any other. A ufunc needs neither. For a `Write`, the
+            function stands for its `locate`.
         range_check: it fails just when it would on the least or the greatest element of its one operand, on either
             backend. A device can then report the failure later, from those two.
     """

@@ -49,7 +49,21 @@ def _locator(key: Key) -> Callable[..., tuple]:
     return locate
 
 
-@binder("Slice", backend=NUMPY)
+def _place(xp: Any, *starts: Array, key: Key, add: bool = False) -> tuple:
+    return _locator(key)(*starts)
+
+
+def _slice_of_any_size(xp: Any, x: Array, *starts: Array, key: Key) -> Array:
+    part = x[_locator(key)(*starts)]
+    return part if _may_be_view(part, x) else part.copy()
+
+
+def _may_be_view(part: Any, x: Any) -> bool:
+    """A small view would keep all of `x` alive, and stop later writes from being done in place."""
+    return 4 * part.nbytes > x.nbytes
+
+
+@binder("Slice", backend=NUMPY, any_size=_slice_of_any_size)
 def slice_on_numpy(xp: Any, signature: Signature) -> Bound:
     key, (x, *starts) = signature.attrs["key"], signature.inputs
     locate = _locator(key)
@@ -60,8 +74,7 @@ def slice_on_numpy(xp: Any, signature: Signature) -> Bound:
         read = getitem
         if x.ndim == 1:  # one of NumPy's scalars
             return read
-    # A small view would keep all of `x` alive, and stop later writes from being done in place.
-    return read if 4 * signature.nbytes > x.nbytes else lambda *operands: read(*operands).copy()
+    return read if _may_be_view(signature, x) else lambda *operands: read(*operands).copy()
 
 
 def _add_into(x: np.ndarray, place: Any, values: Array) -> None:
@@ -69,7 +82,7 @@ def _add_into(x: np.ndarray, place: Any, values: Array) -> None:
     np.add(part, values, out=part)
 
 
-@binder("SliceUpdate", backend=NUMPY, passes=3)
+@binder("SliceUpdate", backend=NUMPY, passes=3, any_size=_place)
 def slice_update_on_numpy(xp: Any, signature: Signature) -> Any:
     write: Any = _add_into if signature.attrs["add"] else np.ndarray.__setitem__
     return Write(_locator(signature.attrs["key"]), write)

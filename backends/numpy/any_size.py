@@ -56,14 +56,14 @@ def _with_kernel(op: Signature, symbols: Symbols) -> tuple[Signature, Callable[.
     example, stand_in = at(*symbols.example), Signature(op.schema, op.inputs, op.attrs, op.type)
     stand_in.nbytes, kernel = example.nbytes, bound_kernel(example)
     any_size = op.schema.kernels[NUMPY].any_size or (type(kernel) is np.ufunc and op.schema.kind == "elementwise")
+    if type(kernel) is Write and callable(any_size):
+        stand_in.kernel = Write(lambda *operands: operands[-1](*operands[:-1]), kernel.write)
+        return stand_in, partial(_with_attrs, any_size, symbols.function(attrs))
     if any_size and not sized_attrs:
         if any_size is not True:
             kernel = tuned(with_casts(partial(any_size, np, **attrs), example, NUMPY), example)
         stand_in.kernel = kernel
         return stand_in, None
-    if type(kernel) is Write:
-        stand_in.kernel = Write(lambda *operands: operands[-1](*operands[:-1]), kernel.write)
-        return stand_in, lambda *values: bound_kernel(at(*values)).locate
     stand_in.kernel = operator.call
     if callable(any_size) and with_casts(any_size, example, NUMPY) is any_size:
         return stand_in, partial(_with_attrs, any_size, symbols.function(attrs))

@@ -53,7 +53,7 @@ class ForwardMode(Listening):
                 if reference in self.masks:
                     given[~position] = self.masks[reference]
         analysis = active_span(span, tuple(map(given.__contains__, span.inputs)))
-        if not analysis.active:
+        if not analysis.followed:
             return
         saved = [Tensor(value) for value in analysis.pick_saved(values)]
         traced = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from gradients.derivative import MASKS, NARROW, ORIGIN, SELECTS, STEEP
@@ -32,7 +31,7 @@ class BackwardPass(Resizable):
     """
 
     __slots__ = (
-        "__weakref__", "call", "emitted", "graphs", "kept", "may_repair", "output_types", "pure", "request",
+        "__weakref__", "call", "emitted", "graphs", "may_repair", "output_types", "pure", "request",
         "schedules", "traits",
     )  # fmt: skip
 
@@ -47,7 +46,6 @@ class BackwardPass(Resizable):
         selecting = MASKS if len(request.segments) == 1 else SELECTS
         self.may_repair = bool(self.traits & (selecting | STEEP)) or any([t.given == MASKED for t in request.targets])  # noqa: C419
         self.emitted = False
-        self.kept: Sequence[Signature] = ()  # the signatures that no span holds
         self.schedules: dict[int, Schedule] = {}  # by level, if users' rules make it sweep on every call
         self.graphs: dict[bool, Graph] = {}  # by whether it is careful
         self.call = self.signature() if recurring else None  # kept only if it will come again: it makes a cycle
@@ -69,14 +67,10 @@ class BackwardPass(Resizable):
 
     def with_signatures(self, ops: Iterator[Signature]) -> BackwardPass:
         segments, targets, names, types = self.request
-        kept = list(islice(ops, len(self.parts()[1])))
-        ops = iter(kept)
         types = tuple([next(ops).type for _ in types])
         targets = tuple([target._replace(type=next(ops).type) for target in targets])
         segments = tuple([segment._replace(analysis=segment.analysis.with_signatures(ops)) for segment in segments])
-        other = BackwardPass(GradientRequest(segments, targets, names, types))
-        other.kept = kept
-        return other
+        return BackwardPass(GradientRequest(segments, targets, names, types))
 
     def emit(self, emitter: CallEmitter, arguments: Sequence[Any]) -> list[Any]:
         careful = not (emitter.concrete or emitter.speculates) and (self.may_repair or bool(self.traits & ORIGIN))

@@ -81,7 +81,7 @@ class Tape(Listening):
     def absorb(self, span: Span, values: list[Value], epoch: int) -> None:
         input_names = tuple(map(self.name_of, span.pick_inputs(values)))
         analysis = active_span(span, tuple(map(is_not, input_names, _NONES)))
-        if not analysis.active:
+        if not analysis.followed:
             return
         found = self.epochs.get(epoch)
         if found is None:
@@ -171,7 +171,7 @@ class Tape(Listening):
         if backward is None:
             backward = BackwardPass(request)
             if backward.call is not None:
-                _backward_passes.put(request, backward, graph_weight(sum(len(s.analysis.active) for s in segments)))
+                _backward_passes.put(request, backward, graph_weight(sum(len(s.analysis.followed) for s in segments)))
         return backward, saved + given
 
 

@@ -22,7 +22,6 @@ Sizes = tuple[Any, ...]
 _numbers: Cache[int] = shared_cache("outlines", 4000)
 _new_number = count(1).__next__
 _HOLDS_SIZES, _KEPT = ("size", "slice key"), {0: 0, 1: 1}
-_shape, _without_shape = attrgetter("shape"), attrgetter("dtype", "ndim", "weak", "device")
 _outline, _sizes, _signature, _operands = (
     attrgetter("outline"),
     attrgetter("sizes"),
@@ -67,17 +66,29 @@ def _is_resizable(op: Signature) -> bool:
     return not (op.graphs or op.schema.user_defined)
 
 
+def _number(key: Hashable) -> int:
+    return _numbers.get(key) or _numbers.put(key, _new_number())
+
+
+def _outline_of_type(type_: Type) -> int:
+    type_.outline = _number((type_.dtype, type_.weak, type_.device, *map(_KEPT.get, type_.shape)))
+    return type_.outline
+
+
 def outline(op: Signature) -> int:
     """A number that the signatures with this outline share. It also sets `op.sizes`."""
     if op.outline is None:
-        types = op.inputs + op.outputs
-        sizes = list(sum(map(_shape, types), ()))
-        key: Any = (op.schema, *map(_without_shape, types), *map(_KEPT.get, sizes))
+        key: Any = (op.schema,)
+        sizes: Sizes = ()
+        for type_ in op.inputs + op.outputs:
+            key += (type_.outline or _outline_of_type(type_),)
+            sizes += type_.shape
         is_resizable = _is_resizable(op)
         if op.attrs and is_resizable and op.schema is not CALL:
-            key += tuple(_attrs_with(op, lambda size: sizes.append(size) or ..., None).items())  # type: ignore[func-returns-value]
-        op.sizes = tuple(sizes)
-        op.outline = (_numbers.get(key) or _numbers.put(key, _new_number())) if is_resizable else _new_number()
+            found: list[int] = []
+            key += tuple(_attrs_with(op, lambda size: found.append(size) or ..., None).items())  # type: ignore[func-returns-value]
+            sizes += tuple(found)
+        op.sizes, op.outline = sizes, _number(key) if is_resizable else _new_number()
     return op.outline
 
 
@@ -99,6 +110,11 @@ def outlines(ops: Sequence[Signature]) -> tuple[int, ...]:
     return tuple(map(_outline, ops))
 
 
+def wiring(nodes: Sequence[Node]) -> Hashable:
+    """All that there is to some nodes besides their signatures."""
+    return tuple(map(_operands, nodes))
+
+
 def _calls(nodes: Sequence[Node]) -> dict[int, Any]:
     """The callees that can be resized, by position."""
     ops = enumerate(map(_signature, nodes))
@@ -107,13 +123,13 @@ def _calls(nodes: Sequence[Node]) -> dict[int, Any]:
 
 def _parts(nodes: Sequence[Node]) -> tuple[Hashable, list[Signature]]:
     """As `Resizable.parts`. The callees' signatures come after the nodes' own."""
-    wiring: list[Hashable] = [tuple(map(_operands, nodes))]
+    wirings = [wiring(nodes)]
     ops = list(map(_signature, nodes))
     for callee in _calls(nodes).values():
         inner, inner_ops = _parts(callee.nodes) if isinstance(callee, Graph) else callee.parts()
-        wiring.append((inner, callee.arity, callee.outputs) if isinstance(callee, Graph) else inner)
+        wirings.append((inner, callee.arity, callee.outputs) if isinstance(callee, Graph) else inner)
         ops += inner_ops
-    return tuple(wiring), ops
+    return tuple(wirings), ops
 
 
 def _with_signatures(nodes: Sequence[Node], given: Iterator[Signature]) -> tuple[Node, ...]:
@@ -138,8 +154,8 @@ class Outline:
     __slots__ = ("key", "nodes", "ops", "sizes")
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        wiring, self.ops = _parts(nodes)
-        self.nodes, self.key = nodes, (wiring, outlines(self.ops))
+        wirings, self.ops = _parts(nodes)
+        self.nodes, self.key = nodes, (wirings, outlines(self.ops))
         self.sizes = tuple(chain.from_iterable(map(_sizes, self.ops)))
 
     def resized(self, sizes: Sizes) -> tuple[Node, ...]:

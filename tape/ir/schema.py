@@ -173,7 +173,6 @@ class Signature:
         "kernel",
         "light",
         "nbytes",
-        "operands",
         "outline",
         "outputs",
         "schema",
@@ -187,7 +186,6 @@ class Signature:
         self.serial = _new_serial()
         self.type: Any = result  # a Type, or a tuple of them
         self.outputs: tuple[Type, ...] = result if isinstance(result, tuple) else (result,)
-        self.operands = tuple(schema.operands(*inputs) if schema.operands else map(_dtype, inputs))
         self.graphs: tuple[Graph, ...] = ()
         self.effect = schema.effect
         self.can_fail = schema.can_fail and "line" in attrs
@@ -213,6 +211,11 @@ class Signature:
         self.cost: Any = None
         self.outline: Any = None  # this and `sizes` are set by `tape.ir.outlines`
         self.sizes: tuple[Any, ...] = ()
+
+    @property
+    def operands(self) -> tuple[np.dtype, ...]:
+        """The dtypes that the kernel receives."""
+        return tuple(self.schema.operands(*self.inputs) if self.schema.operands else map(_dtype, self.inputs))
 
     def __repr__(self) -> str:
         return f"{self.schema.name}({', '.join(map(str, self.inputs))})"

@@ -47,6 +47,7 @@ class Type:
         "kind",
         "nbytes",
         "ndim",
+        "outline",
         "scalar",
         "shape",
         "size",
@@ -62,6 +63,7 @@ class Type:
         self.inexact = self.kind in "fc"
         self.input: Any = None  # the node for an input of this type, made by `schema.input_node`
         self.scalar: Any = None  # and for one whose data is a Python number
+        self.outline = 0  # set by `tape.ir.outlines`
 
     def with_shape(self, shape: Shape) -> "Type":
         return type_of(shape, self.dtype, self.device)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tape.ir.schema import Schema
-from tape.ir.types import KINDS, Type, bool_, broadcast_shapes, float64, inexact_dtype, promote, type_of
+from tape.ir.types import HOST, KINDS, Type, bool_, broadcast_shapes, float64, inexact_dtype, promote, type_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 DtypeRule = Callable[..., np.dtype]
@@ -48,9 +48,11 @@ def elementwise(
         dtype = compute(*types)
         if KINDS[dtype] not in accepts:
             raise TypeError(f"{name} does not take {' and '.join(type_.dtype.name for type_ in types)}")
-        weak = is_operator and all(map(_weak, types))
-        shape = broadcast_shapes(*map(_shape, types))
-        return type_of(shape, result(dtype) if result else dtype, weak=weak)
+        first, dtype = types[0], result(dtype) if result else dtype
+        shape = first.shape if types.count(first) == len(types) else broadcast_shapes(*map(_shape, types))
+        if shape is first.shape and dtype is first.dtype and not first.weak and first.device == HOST:
+            return first
+        return type_of(shape, dtype, weak=is_operator and all(map(_weak, types)))
 
     traits.setdefault("operands", lambda *types: [compute(*types)] * len(types))
     traits.setdefault("complex", "c" in accepts)

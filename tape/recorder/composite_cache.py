@@ -48,7 +48,9 @@ def record_cached(key: tuple, tensors: Sequence[Tensor], function: Callable[...,
         result._storage = None  # it is not a view when its ops come from the cache either
     if log.reads != reads:  # a tensor stood for a size or an axis, say
         store(key, ())
-    elif steps is None and nodes is log.nodes and not (log.tracing or log.interceptors):
+    elif steps is None and not log.interceptors:
+        store(key, False)  # it is learnt if it comes again
+    elif steps is False and nodes is log.nodes and not log.tracing:
         _learn(key, log, places, start, result)
     return result
 

@@ -2,18 +2,19 @@
 
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
 from tape.ir.types import Type
 
 MAX_SIGNATURES = 8192
 
-SIGNATURES: dict[tuple, tuple] = {}
+SIGNATURES: dict[tuple, Any] = {}
 _keys: deque[tuple] = deque()  # oldest first
 _recent: deque[tuple] = deque()  # the newest of all, which `keep_recent` or `drop_recent` has yet to decide on
 _dropped: set[int] = set()  # fingerprints of keys
 
 
-def store(key: tuple, found: tuple) -> tuple:
+def store(key: tuple, found: Any) -> Any:
     SIGNATURES[key] = found
     _recent.append(key)
     if len(_recent) > MAX_SIGNATURES // 2:
