@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from backends.passes.share_gelu import GELU_AND_SLOPE
+from backends.passes.share_slopes import GELU_AND_SLOPE
 from backends.registry import Array, kernel
 
 FAR = 40  # from here on, the normal density is zero in float64

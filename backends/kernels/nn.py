@@ -8,6 +8,7 @@ from backends.kernels.broadcasting import along_short_axis
 from backends.kernels.elementwise import twice_cosh
 from backends.kernels.reductions_numpy import LARGE, SMALL, Axes, reduced, summed
 from backends.kernels.shapes import SHARED, shared
+from backends.passes.share_slopes import CROSS_ENTROPY_AND_SLOPE
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, bind, binder, kernel
 from tape.ir.schema import Schema, Signature
 from tape.ir.schema import signature as signature_of
@@ -162,17 +163,48 @@ def cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
     return xp.sum(labels * xp.where((labels == 0) & (surprise == np.inf), 0, surprise), -1)
 
 
+def _by_label(logits: np.ndarray, labels: Array) -> tuple[np.ndarray, Array, Array, Array]:
+    """For moderate logits: the exponentials, the labels' places among them, those terms, and the others' totals."""
+    terms = np.exp(logits, order="C")
+    places = np.arange(0, logits.size, logits.shape[-1]).reshape(labels.shape) + labels
+    right = terms.take(places)
+    terms.put(places, 0)
+    return terms, places, right, summed(terms, (labels.ndim,))
+
+
+def _slope_by_label(terms: np.ndarray, places: Array, right: Array, wrong: Array) -> np.ndarray:
+    terms.put(places, -wrong)
+    terms /= (right + wrong)[..., None]
+    return terms
+
+
 @kernel("SparseSoftmaxCrossEntropy", passes=9)
 def sparse_cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
     shape, classes, axes = labels.shape, logits.shape[-1], (labels.ndim,)
     if xp is np and _is_moderate(logits):
-        terms, places = np.exp(logits, order="C"), np.arange(0, logits.size, classes).reshape(shape) + labels
-        right = terms.take(places)
-        terms.put(places, 0)
-        return np.log1p(summed(terms, axes) / right)
+        *_, right, wrong = _by_label(logits, labels)
+        return np.log1p(wrong / right)
     shifted = _shifted(xp, logits, axes)[0]
     picked = shifted.reshape(labels.size, classes)[xp.arange(labels.size), labels.ravel()]
     return xp.maximum(_log_total(xp, shifted, axes), 0).reshape(shape) - picked.reshape(shape)
+
+
+@kernel("SparseSoftmaxCrossEntropySlope", passes=15)
+def sparse_cross_entropy_slope(xp: Any, logits: Array, labels: Array) -> Array:
+    """The probabilities less 1 at the label. There it is minus the sum of the others, which does not round to zero."""
+    if xp is np and _is_moderate(logits):
+        return _slope_by_label(*_by_label(logits, labels))
+    axes, right = (labels.ndim,), labels[..., None] == xp.arange(logits.shape[-1])
+    p = softmax(xp, logits, axes=axes)
+    return xp.where(right, -_total(xp, xp.where(right, 0, p), axes), p)
+
+
+@kernel(CROSS_ENTROPY_AND_SLOPE, passes=24)
+def sparse_cross_entropy_and_slope(xp: Any, logits: Array, labels: Array) -> tuple[Array, Array]:
+    if xp is np and _is_moderate(logits):
+        terms, places, right, wrong = _by_label(logits, labels)
+        return np.log1p(wrong / right), _slope_by_label(terms, places, right, wrong)
+    return sparse_cross_entropy(xp, logits, labels), sparse_cross_entropy_slope(xp, logits, labels)
 
 
 @kernel("Standardize", passes=8)

@@ -6,7 +6,7 @@ import numpy as np
 
 from backends.kernels.reductions import total
 from backends.kernels.reductions_numpy import LARGE
-from backends.numpy.blas_threads import on_one_thread, suits_one_thread
+from backends.numpy.blas_threads import MATRIX_WORK, on_one_thread, suits_one_thread
 from backends.registry import NUMPY, XLA, Array, Bound, barrier, binder, by_platform
 from tape.ir.schema import Signature
 from tape.ir.schema import signature as signature_of
@@ -79,6 +79,9 @@ def _direct_product(a: Any, b: Any) -> Bound | None:
 
 
 def product_of_any_size(xp: Any, x: Array, y: Array) -> Array:
+    if x.ndim == 2 == y.ndim and min(shape := (len(x), *y.shape)) > 1:  # the usual case, decided in a third of the time
+        product = np.ndarray.dot if shape[0] * shape[2] <= SMALL_RESULT else operator.matmul
+        return on_one_thread(product, x, y) if x.size * shape[2] in MATRIX_WORK else product(x, y)
     if x.ndim > 2 and y.ndim == 2 and x.size:
         return product_of_any_size(xp, x.reshape(-1, len(y)), y).reshape(*x.shape[:-1], y.shape[1])
     if x.shape[-1] > LONG and _drifts(x, y):

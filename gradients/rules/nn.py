@@ -5,6 +5,8 @@ from gradients.rules.reductions import kept
 from gradients.rules.slopes import promoted, slope
 from tape import ops
 from tape.ir.types import HALVES, Axes
+from tape.ops.nn import SPARSE_CROSS_ENTROPY_SLOPE
+from tape.recorder.record import apply
 from tape.recorder.tensor import Tensor
 
 Pair = tuple[Tensor, Tensor]
@@ -81,12 +83,13 @@ def cross_entropy(op: Op, grad: Tensor) -> Pair:
 
 @register_gradient("SparseSoftmaxCrossEntropy")
 def sparse_cross_entropy(op: Op, grad: Tensor) -> tuple[Tensor, None]:
-    # At the label, p - 1 is minus the sum of the other classes, which does not round to zero.
-    logits, labels = op.inputs
-    right = ops.expand_dims(labels, -1) == ops.iota(logits.shape[-1])
-    p = ops.softmax(logits)
-    wrong = ops.sum(ops.where(right, 0, p), -1, keepdims=True)
-    return ops.expand_dims(grad, -1) * ops.where(right, -wrong, p), None
+    return ops.expand_dims(grad, -1) * apply(SPARSE_CROSS_ENTROPY_SLOPE, *op.inputs), None
+
+
+@register_gradient("SparseSoftmaxCrossEntropySlope")
+def sparse_cross_entropy_slope(op: Op, grad: Tensor) -> tuple[Tensor, None]:
+    p = ops.softmax(op.inputs[0])
+    return _balanced(p * grad, p, -1), None
 
 
 @register_gradient("Standardize")

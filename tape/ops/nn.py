@@ -208,11 +208,6 @@ def _sparse_type(logits: Type, labels: Type) -> Type:
     return type_of(labels.shape, real_floating(logits))
 
 
-def _batch_sparse(inputs: Sequence[Tensor], batched: Flags) -> Tensor:
-    size = batch_size(inputs, batched)
-    return _sparse(*[with_batch(x, flag, size) for x, flag in zip(inputs, batched, strict=True)])
-
-
 def _sample_sparse(draw: Draw) -> Sample:
     rows, classes = draw.shape(), draw.size(1)
     return [draw.array(*rows, classes), draw.indices(classes, *rows)], {}
@@ -223,17 +218,31 @@ def _validate_labels(inputs: Sequence[Type], attrs: dict[str, Any], non_negative
     need_integers(inputs[1:])
 
 
-SPARSE_CROSS_ENTROPY = Schema(
-    "SparseSoftmaxCrossEntropy",
-    _sparse_type,
-    arity=2,
-    operands=lambda logits, labels: [real_floating(logits), labels.dtype],
-    depends=dependence.stacks(1, 0),
-    batch=_batch_sparse,
-    validate=_validate_labels,
-    index_bounds=lambda inputs, _: {1: inputs[0].shape[-1]},
-    sample=_sample_sparse,
-    complex=False,
+def _on_labels(name: str, infer: Callable[[Type, Type], Type]) -> Schema:
+    """An op on logits, and an integer label for each row of them."""
+
+    def batch(inputs: Sequence[Tensor], batched: Flags) -> Tensor:
+        size = batch_size(inputs, batched)
+        return apply(schema, *[with_batch(x, flag, size) for x, flag in zip(inputs, batched, strict=True)])
+
+    schema = Schema(
+        name,
+        infer,
+        arity=2,
+        operands=lambda logits, labels: [real_floating(logits), labels.dtype],
+        depends=dependence.stacks(1, 0),
+        batch=batch,
+        validate=_validate_labels,
+        index_bounds=lambda inputs, _: {1: inputs[0].shape[-1]},
+        sample=_sample_sparse,
+        complex=False,
+    )
+    return schema
+
+
+SPARSE_CROSS_ENTROPY = _on_labels("SparseSoftmaxCrossEntropy", _sparse_type)
+SPARSE_CROSS_ENTROPY_SLOPE = _on_labels(
+    "SparseSoftmaxCrossEntropySlope", lambda logits, labels: _sparse_type(logits, labels).with_shape(logits.shape)
 )
 _sparse = binary(SPARSE_CROSS_ENTROPY)
 
