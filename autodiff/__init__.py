@@ -3,7 +3,11 @@
 from autodiff import shadowing as _shadowing  # first, since it explains why the rest would fail
 
 # isort: split
-from autodiff import distributed, fft, linalg, nn, optim, random, special
+from tape import collector as _collector
+
+with _collector.paused():  # these load JAX and SciPy
+    from autodiff import distributed, fft, linalg, nn, optim, random, special
+
 from autodiff.arrays import *
 from autodiff.arrays.contraction import *
 from autodiff.containers.leaves import *
@@ -56,3 +60,4 @@ _hints.install(__name__)
 __version__ = "0.1.0"
 
 _plugins.load_plugins()  # last, since they use all of the above
+_collector.catch_up()

@@ -33,7 +33,7 @@ def resume() -> None:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For tracing and planning, which make many tuples and no cycles. Collecting as it goes would triple its time."""
+    """For importing, tracing and planning, which leave little garbage. Collecting meanwhile can triple their time."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()
@@ -41,3 +41,9 @@ def paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def catch_up() -> None:
+    """For the end of a large import, which leaves a full collection due. It would strike in one of the first calls."""
+    if gc.isenabled():
+        gc.collect()

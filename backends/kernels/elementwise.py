@@ -15,8 +15,10 @@ from tape.ir.schema import Signature
 from tape.ir.types import complex_dtype
 from tape.ops.elementwise import horner
 
+VECTORISED = 2048  # from this many elements, a few vectorised passes beat a ufunc that takes them one by one
+
 same_name(
-    LogAddExp="logaddexp", LogAddExp2="logaddexp2", Cbrt="cbrt", Hypot="hypot", Floor="floor",
+    LogAddExp2="logaddexp2", Cbrt="cbrt", Floor="floor",
     Ceil="ceil", Trunc="trunc", Round="round", TruncateMod="fmod", IsNan="isnan", IsInf="isinf", IsFinite="isfinite",
 )  # fmt: skip
 
@@ -115,11 +117,29 @@ def one_minus_square(xp: Any, x: Array) -> Array:
     return (1 - x) * (1 + x)
 
 
+@kernel("LogAddExp", passes=6)
+def logaddexp(xp: Any, x: Array, y: Array) -> Array:
+    if xp is np and x.size + y.size > VECTORISED:
+        result = np.maximum(x, y) + np.log1p(np.exp(-np.abs(x - y)))
+        if not np.isnan(result).any():  # as it is for two equal infinities
+            return result
+    return xp.logaddexp(x, y)
+
+
+@kernel("Hypot", passes=4)
+def hypot(xp: Any, x: Array, y: Array) -> Array:
+    if xp is np and x.size + y.size > VECTORISED:
+        square, limits = x * x + y * y, np.finfo(x.dtype)
+        if square.size and limits.smallest_normal / limits.eps < square.min() and square.max() < np.inf:
+            return np.sqrt(square, out=square)
+    return xp.hypot(x, y)
+
+
 def _ordinary_radius(xp: Any, x: Array, y: Array) -> Array | None:
     """On NumPy, `hypot(x, y)` if none is zero or infinite, which saves a dozen calls."""
     if xp is not np:
         return None
-    radius = np.hypot(x, y)
+    radius = hypot(np, x, y)
     return radius if np.isfinite(radius / radius).all() else None
 
 
