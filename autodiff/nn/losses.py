@@ -17,9 +17,9 @@ Reduction = Literal["none", "sum", "mean"]
 
 def one_hot(labels: Any, classes: int, dtype: Any = float32) -> Tensor:
     """A new last axis of `classes` zeros, with a one at each label. A label outside that range raises IndexError."""
-    if operator.index(classes) < 0:
+    if (classes := operator.index(classes)) < 0:
         raise ValueError(f"classes cannot be negative, and is {classes}")
-    return _indicators(ops.checked_index(labels, operator.index(classes), wrap=False, what="label"), classes, dtype)
+    return _indicators(ops.checked_index(labels, classes, wrap=False, what="label"), classes, dtype)
 
 
 @cached_composite

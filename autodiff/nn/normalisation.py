@@ -58,7 +58,7 @@ def group_norm(x: Any, scale: Any, bias: Any, groups: int, eps: Any = 1e-5) -> T
     x = floats(x)
     scale, bias = _per_channel(x, "group_norm", scale=scale, bias=bias)
     batch, *space, channels = x.shape
-    if operator.index(groups) < 1 or channels % groups:
+    if (groups := operator.index(groups)) < 1 or channels % groups:
         raise ValueError(f"groups must divide the {channels} channels, which are the last axis, and is {groups}")
     grouped = (batch, groups, channels // groups)
 

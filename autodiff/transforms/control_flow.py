@@ -142,8 +142,9 @@ def scan(
             default it does so if storing them all would take more than 256 MB.
     """
     sliced, x_structure = flatten(xs, "xs")
+    length = None if length is None else as_size(length)
     lengths = [x.shape[0] if x.ndim else None for x in sliced] + [length] * (length is not None)
-    if len(set(lengths)) != 1 or lengths[0] is None or (length is not None and as_size(length) < 0):
+    if len(set(lengths)) != 1 or lengths[0] is None or (length is not None and length < 0):
         shapes = ", ".join(str(x.type) for x in sliced) or "none"
         raise ValueError(f"scan needs one number of steps, but the arrays in xs are {shapes} and length is {length}")
     y_structure: list[Structure] = []

@@ -14,7 +14,7 @@ from autodiff.containers.structure import LEAF, Structure, flatten_any
 from autodiff.guards import declare_caches
 from autodiff.transforms.calls import call_unchanged, wraps
 from autodiff.transforms.jit_arguments import ArgumentCopies, children
-from autodiff.transforms.jit_recordings import Histories, as_input
+from autodiff.transforms.jit_recordings import Histories, History, as_input
 from tape.errors import TraceError
 from tape.ops.aliasing import like
 from tape.recorder.log import thread
@@ -74,6 +74,12 @@ def _settings(leaves: Sequence[Any], structure: Structure, inputs: Sequence[Tens
     }
 
 
+def _given(inputs: Sequence[Tensor | None], leaves: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
+    """The program's inputs, and the leaves that they were made from."""
+    sources = [leaf for x, leaf in zip(inputs, leaves, strict=True) if x is not None]
+    return [x for x in inputs if x is not None], sources
+
+
 class _Arguments(NamedTuple):
     """Those of one call. `leaves` and `structure` are of `(args, kwargs)`, which lack the static ones."""
 
@@ -124,8 +130,7 @@ class _Jitted:
             given = sources = leaves
             key = (structure, thread.device, *map(_type, leaves))
         else:
-            given = [x for x in inputs if x is not None]
-            sources = [leaf for x, leaf in zip(inputs, leaves, strict=True) if x is not None]
+            given, sources = _given(inputs, leaves)
             kinds = [_as_key(leaf) if x is None else x.type for x, leaf in zip(inputs, leaves, strict=True)]
             key = (structure, thread.device, *kinds)
         if static:
@@ -137,14 +142,20 @@ class _Jitted:
             history.recordings = history.eager_calls = 0
             return recording(given, sources)
         settings = () if inputs is leaves else _settings(leaves, structure, inputs)
+        fewer = [None if index in settings else x for index, x in enumerate(inputs)]  # with the settings static
+        if history.eager_calls and not history.is_tried:  # nothing has shown that the function can do with tensors
+            return self._call_through(history, fewer, arguments)
         if not (settings and history.reads_arguments):
             try:
-                return history.call(self.f, functools.partial(arguments.bind, self.f, inputs), given, sources)
+                return self._call_through(history, inputs, arguments)
             except TraceError:
                 if not (settings and history.reads_arguments):
                     raise
-        # The function needs a value, so try again with the settings static.
-        return self._call_on([None if index in settings else x for index, x in enumerate(inputs)], arguments)
+        return self._call_on(fewer, arguments)
+
+    def _call_through(self, history: History, inputs: list[Any], arguments: _Arguments) -> Any:
+        bind = functools.partial(arguments.bind, self.f, inputs)
+        return history.call(self.f, bind, *_given(inputs, arguments.leaves))
 
 
 declare_caches(_Jitted, "histories")

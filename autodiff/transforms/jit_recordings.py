@@ -216,6 +216,7 @@ class History:
         self.refusals = self.recordings = 0  # in a row, with no replay between
         self.eager_calls: float = 0  # still to go
         self.reason = ""
+        self.is_tried = False  # it has been recorded, or that has been attempted
         self.reads_arguments = False  # a recording needed a placeholder's value, and had changed nothing by then
 
     def call(self, f: Callable[..., Any], bind: Bind, inputs: list[Tensor], sources: Sequence[Any]) -> Any:
@@ -228,6 +229,7 @@ class History:
             self.eager_calls -= 1
             note_eager_call(_name(f), self.reason)
             return _eagerly(bind, fresh(inputs), sources)
+        self.is_tried = True
         recording = _Recording(f, bind, inputs, self.recording)
         if recording.error is not None and recording.refusal is None:
             self.reads_arguments = isinstance(recording.error, TraceError)
@@ -249,11 +251,12 @@ class Histories(Cache[History]):
 
     def __init__(self) -> None:
         super().__init__(128)
-        self._latest: deque[History] = deque(maxlen=UNREPEATED)
+        self._latest: deque[History] = deque(maxlen=2 * UNREPEATED)
         self._wary = False
 
     def begin(self, key: Hashable) -> History:
-        self._wary = self._wary or sum(each.recordings > 0 for each in self._latest) == UNREPEATED
+        latest = [each for each in self._latest if not each.reads_arguments][-UNREPEATED:]  # the rest hand calls on
+        self._wary = self._wary or sum(each.recordings > 0 for each in latest) == UNREPEATED
         self._latest.append(history := self.put(key, History()))
         if self._wary:
             history.eager_calls, history.reason = WAITING_CALLS, "keeps getting new shapes or static arguments"

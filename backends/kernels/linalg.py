@@ -50,7 +50,7 @@ def lapack_binder(*schemas: Schema, **traits: Any) -> Callable[[Binder], Binder]
             def on_numpy(*operands: np.ndarray) -> Any:
                 if operands[0].size < TINY or lapack_work(signature.schema, operands) not in FUTILE_THREADS:
                     return bound(*operands)
-                return on_one_thread(lambda run, arrays: run(*arrays), bound, operands)
+                return on_one_thread(bound, *operands)
 
             return on_numpy if xp is np else bound
 

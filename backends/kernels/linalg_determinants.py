@@ -53,9 +53,9 @@ def det(xp: Any, a: Array) -> Array:
 
 @lapack_binder(COFACTORS, passes=20)
 def cofactors(xp: Any, signature: Signature) -> Bound:
-    if signature.type.size == 0 or len(signature.inputs) > signature.type.shape[-1]:
-        return empty(xp, signature)
-    return functools.partial(_by_inverse if len(signature.inputs) == 1 else _by_svd, xp)
+    zeros, formula = empty(xp, signature), _by_inverse if len(signature.inputs) == 1 else _by_svd
+    # A determinant is a polynomial, whose derivatives past its degree are zero.
+    return lambda a, *rest: formula(xp, a, *rest) if a.size != 0 and len(rest) < a.shape[-1] else zeros(a, *rest)
 
 
 _inverse_or_nan = each_matrix(np.linalg.inv, lambda a: np.linalg.inv(a) if np.linalg.slogdet(a)[0] else a * np.nan)

@@ -104,6 +104,11 @@ def _largest(xp: Any, x: Array, axes: Axes) -> Array:
     return (np.maximum.reduce if xp is np else xp.max)(x, axes, keepdims=x.ndim > 1, initial=lowest)
 
 
+def _greatest(x: Array) -> float:
+    """NaN if there is one. On a small array this takes a fifth of the time of `max`."""
+    return x.item(x.argmax()) if x.ndim and x.size else x.item() if x.size else -np.inf
+
+
 def _shifted(xp: Any, x: Array, axes: Axes) -> tuple[Array, Array]:
     """`x` less its largest element, and that element. It is finite unless it is `inf`, which then becomes 0.
 
@@ -111,7 +116,7 @@ def _shifted(xp: Any, x: Array, axes: Axes) -> tuple[Array, Array]:
     """
     if xp is np:
         top = _largest(np, x, axes)
-        if np.isfinite(top).all():
+        if _greatest(top) < np.inf:
             return x - top, top
     else:
         x = barrier(x)  # fused with a product before it, `x - top` could be far above 0
@@ -119,9 +124,8 @@ def _shifted(xp: Any, x: Array, axes: Axes) -> tuple[Array, Array]:
     return xp.where(x == top, 0, x - top), top
 
 
-def _log_total(xp: Any, shifted: Array, axes: Axes) -> Array:
-    """`log(sum(exp(shifted)))`. The leading 1 is kept out of the sum, where it would round the rest away."""
-    terms = xp.exp(shifted)
+def _log_total(xp: Any, terms: Array, axes: Axes) -> Array:
+    """`log(sum(terms))`, if the largest is 1. That is kept out of the sum, where it would round the rest away."""
     ones = xp.floor(terms)
     return xp.log1p(_total(xp, terms - ones, axes) + (_total(xp, ones, axes) - 1))
 
@@ -148,13 +152,17 @@ def softmax(xp: Any, x: Array, *, axes: Axes) -> Array:
 @kernel("LogSoftmax", passes=12)
 def log_softmax(xp: Any, x: Array, *, axes: Axes) -> Array:
     shifted = _shifted(xp, x, axes)[0]
-    return shifted - xp.maximum(_log_total(xp, shifted, axes), 0)
+    return shifted - xp.maximum(_log_total(xp, xp.exp(shifted), axes), 0)
 
 
 @kernel("LogSumExp", passes=10)
 def logsumexp(xp: Any, x: Array, *, axes: Axes) -> Array:
     shifted, top = _shifted(xp, x, axes)
-    return (top + _log_total(xp, shifted, axes)).squeeze(axes if x.ndim > 1 else ())
+    terms = xp.exp(shifted)
+    # The rounding of a plain sum matters only to a result near zero.
+    if xp is not np or not _greatest(-abs(result := top + np.log(_total(np, terms, axes)))) < -1:
+        result = top + _log_total(xp, terms, axes)
+    return result.squeeze(axes if x.ndim > 1 else ())
 
 
 @kernel("SoftmaxCrossEntropy", passes=16)
@@ -186,7 +194,7 @@ def sparse_cross_entropy(xp: Any, logits: Array, labels: Array) -> Array:
         return np.log1p(wrong / right)
     shifted = _shifted(xp, logits, axes)[0]
     picked = shifted.reshape(labels.size, classes)[xp.arange(labels.size), labels.ravel()]
-    return xp.maximum(_log_total(xp, shifted, axes), 0).reshape(shape) - picked.reshape(shape)
+    return xp.maximum(_log_total(xp, xp.exp(shifted), axes), 0).reshape(shape) - picked.reshape(shape)
 
 
 @kernel("SparseSoftmaxCrossEntropySlope", passes=15)

@@ -40,13 +40,13 @@ def suits_one_thread(a: Type | np.ndarray, b: Type | np.ndarray) -> bool:
     return a.dtype.kind not in "biu" and rows * a.shape[-1] * columns in wasteful
 
 
-def on_one_thread(product: Bound, x: Any, y: Any) -> Any:
+def on_one_thread(function: Bound, *operands: Any) -> Any:
     """The setting is the process's. Calls that overlap leave it as it was, since one that finds 1 changes nothing."""
     changed = [(set_count, count) for get_count, set_count in _CONTROLS if (count := get_count()) > 1]
     try:
         for set_count, _ in changed:
             set_count(1)
-        return product(x, y)
+        return function(*operands)
     finally:
         for set_count, count in changed:
             set_count(count)

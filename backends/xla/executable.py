@@ -86,7 +86,7 @@ class Executable:
         if target.platform == "cpu" and max(works, default=0) in costs.FUTILE_THREADS:
             self.call = partial(_with_one_lapack_thread, self.compiled)
         if self.is_large:
-            heap.reserve(self.compiled)
+            self.call = heap.with_reserve(self.call, self.compiled)
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
         arguments = list(self.pick(inputs))
@@ -136,7 +136,7 @@ class Executable:
 
 def _with_one_lapack_thread(compiled: Any, *arguments: Array) -> list[Array]:
     """XLA calls SciPy's LAPACK, whose setting has to last until the program ends."""
-    return on_one_thread(lambda run, arrays: jax.block_until_ready(run(*arrays)), compiled, arguments)
+    return on_one_thread(lambda: jax.block_until_ready(compiled(*arguments)))
 
 
 def cacheable_inputs(graph: Graph) -> list[int]:

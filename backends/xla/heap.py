@@ -8,6 +8,7 @@ heap holds more than 64 MB. So such a program also has to run on its caller's th
 import ctypes
 import os
 import platform
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ REUSED_BYTES, MAX_BYTES = 31 << 20, 1000 << 20  # what glibc reuses by itself, a
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 _USER_SETTINGS = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES")
 
-_limit = REUSED_BYTES
+_sizes = [REUSED_BYTES + (1 << 20)]  # glibc's own limit, and what each live program needs
 
 
 def may_be_large(graph: Graph) -> bool:
@@ -48,13 +49,36 @@ def on_calling_thread(function: Callable[..., Sequence[Array]], *arguments: Arra
     return [*function(*arguments), lax.cond(never, lambda: jax.pure_callback(bool, type_), lambda: never)]
 
 
-def reserve(compiled: Any) -> None:
-    """Have glibc keep enough for an executable's calls, unless the user has told it what to keep."""
-    global _limit
-    if (usage := compiled.memory_analysis()) is None or any(map(os.environ.get, _USER_SETTINGS)):
-        return
-    size = min(usage.temp_size_in_bytes + usage.output_size_in_bytes + (1 << 20), MAX_BYTES)
-    if size > _limit and platform.libc_ver()[0] == "glibc":
-        mallopt, _limit = ctypes.CDLL(None).mallopt, size
-        if mallopt(M_MMAP_THRESHOLD, size):  # versions before 2.35 refuse
-            mallopt(M_TRIM_THRESHOLD, 2 * size)
+def with_reserve(call: Callable[..., Any], compiled: Any) -> Callable[..., Any]:
+    """`call`, with glibc keeping enough for it while it lives, unless the user has told glibc what to keep.
+
+    The limit on a block is raised only during a call. Other large arrays are still mapped, and so are given back.
+    """
+    usage = compiled.memory_analysis()
+    if usage is None or any(map(os.environ.get, _USER_SETTINGS)) or platform.libc_ver()[0] != "glibc":
+        return call
+    size, libc = min(usage.temp_size_in_bytes + usage.output_size_in_bytes + (1 << 20), MAX_BYTES), ctypes.CDLL(None)
+    if size <= REUSED_BYTES:
+        return call
+
+    def reserving(*arguments: Array) -> Any:
+        try:
+            libc.mallopt(M_MMAP_THRESHOLD, size)  # versions before 2.35 refuse
+            return call(*arguments)
+        finally:
+            libc.mallopt(M_MMAP_THRESHOLD, _sizes[0])
+
+    _sizes.append(size)
+    _keep(libc)
+    weakref.finalize(reserving, _release, libc, size).atexit = False
+    return reserving
+
+
+def _keep(libc: Any) -> None:
+    libc.mallopt(M_TRIM_THRESHOLD, 2 * max(_sizes))
+
+
+def _release(libc: Any, size: int) -> None:
+    _sizes.remove(size)
+    _keep(libc)
+    libc.malloc_trim(0)

@@ -6,6 +6,8 @@ assumed by comparing sizes.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from types import CodeType
 from typing import Any, Generic, TypeVar
 
 from tape.ir.outlines import Sizes
@@ -16,6 +18,11 @@ T = TypeVar("T")
 Values = Sequence[int]  # one for each symbol
 
 MAX_ATTEMPTS = 6  # to generalise one family. Each is made for a member that the last did not suit.
+
+
+@lru_cache(512)
+def _code(text: str) -> CodeType:
+    return compile(text, __file__, "eval")
 
 
 class Symbols:
@@ -50,7 +57,7 @@ class Symbols:
             table[name := f"k{len(table)}"] = x
             return name
 
-        return eval(f"lambda {', '.join(map(str, self._symbols))}: {text(value)}", table)
+        return eval(_code(f"lambda {', '.join(map(str, self._symbols))}: {text(value)}"), table)
 
     def matcher(self) -> Callable[[Sizes], Values | None]:
         """From a member's sizes to the symbols' values, if all that has been assumed of them so far holds."""

@@ -218,3 +218,25 @@ def test_explain_says_that_shapes_keep_changing(shared):
     for size in range(5, 10):
         gradient(np.ones(size))
     assert "one plan on NumPy serves them all" in ad.explain(gradient, np.ones(77))
+
+
+def test_a_high_derivative_of_a_determinant_is_zero_only_past_its_degree():
+    def along_identity(f):
+        return lambda a: ad.jvp(f, [a], [a * 0 + ad.eye(a.shape[-1])])[1]
+
+    third, rng = along_identity(along_identity(along_identity(ad.linalg.det))), np.random.default_rng(0)
+    with ad.execution("numpy"):
+        for count, order in [
+            (20, 2),
+            (2, 3),
+            (30, 2),
+            (3, 3),
+            (25, 2),
+            (4, 3),
+            (5, 3),
+            (40, 2),
+            (6, 3),
+            (7, 3),
+            (8, 3),
+        ]:
+            np.testing.assert_allclose(third(ad.asarray(rng.normal(size=(count, order, order)))), 6 * (order == 3))

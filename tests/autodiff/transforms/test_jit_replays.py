@@ -312,3 +312,24 @@ def test_a_sweep_over_sizes_that_repeats_each_is_always_replayed():
         for size in np.repeat(range(1, 11), 3):
             assert f(np.zeros(size)).tolist() == [1] * size
     assert len(runs) == 10
+
+
+def test_settings_stay_python_numbers_while_shapes_keep_changing():
+    @ad.jit
+    def model(x, settings):
+        for _ in range(settings["depth"]):
+            x = x + 1
+        return x * {1: 10.0, 2: 20.0}.get(settings["mode"], 1.0)
+
+    with ad.execution("auto"):
+        before = ad.counters().compilations
+        for size in [*range(2, 20), *[20] * 40]:
+            assert model(np.zeros(size), {"depth": 3, "mode": 2}).tolist() == [60.0] * size
+        assert ad.counters().compilations - before <= 5
+
+
+def test_a_count_may_be_a_tensor():
+    two = ad.asarray(2)
+    assert ad.scan(lambda c, _: (c * 2, None), ad.ones(1), length=two)[0].tolist() == [4]
+    assert ad.nn.one_hot([1], two).tolist() == [[0, 1]]
+    assert ad.nn.group_norm(ad.ones((1, 4)), None, None, two).tolist() == [[0] * 4]
