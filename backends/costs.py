@@ -31,9 +31,9 @@ COMPILE_ARRAY, FEW_ARRAYS = 8000.0, 32  # for each argument, result and operand 
 MIN_JOINED = 8  # NumPy joins this many inputs before the call
 JIT_WAIT, JIT_RUNS = 10e6, 1000  # `jit` compiles at once if it takes no longer than this, or pays in this many runs
 MAX_RISK = 10e6  # the most by which the time of compiling may exceed the time that was lost on NumPy
-# A program is compiled once the time that it has lost on NumPy reaches a share of the compile time. Code that has run
-# often tends to go on, so the share falls with the number of runs.
-SHARES = ((0, 1.0), (32, 0.35), (1000, 0.1))
+# A program is compiled once the time that it has lost on NumPy reaches a share of the compile time. The estimates
+# favour compiling, so the share starts above 1. Code that has run often tends to go on, so it then falls.
+SHARES = ((0, 2.0), (32, 0.35), (1000, 0.1))
 SHARING_ERROR = 1.0  # sharing data and work with XLA's threads can cost this much more again than is estimated
 TRAFFIC_MARGIN = 2  # XLA's count of bytes is rough, and much of what it counts stays in the cache
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end

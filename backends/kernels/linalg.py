@@ -21,6 +21,7 @@ from tape.ir.types import HALVES, float32, type_of
 from tape.ops.linalg import CHOLESKY, INV, LU, SOLVE, TRIANGULAR_SOLVE
 
 LOOPED_ORDER = 24  # from here on, a matrix takes longer than a call from Python
+PARTS = 8  # into which a stack is split, to find the matrices that fail
 TINY = 100  # elements, for which no routine uses threads
 
 
@@ -127,13 +128,17 @@ def one_by_one(single: Bound) -> Bound:
 
 
 def each_matrix(whole: Bound, single: Bound) -> Bound:
-    """`numpy.linalg` fails for a whole stack at once. `single` then gives each matrix its own outcome."""
+    """`numpy.linalg` fails for a whole stack at once. Ever smaller parts are then tried, and at last `single`."""
 
     def function(*stacks: np.ndarray) -> np.ndarray:
         try:
             return whole(*stacks)
         except LinAlgError:
+            count = math.prod(stacks[0].shape[:-2])
+        if count <= PARTS:
             return one_by_one(single)(*stacks)
+        parts = [np.array_split(x.reshape(count, *x.shape[-2:]), PARTS) for x in stacks]
+        return np.concatenate(list(map(function, *parts))).reshape(stacks[-1].shape)
 
     return function
 

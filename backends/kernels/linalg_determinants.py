@@ -53,9 +53,25 @@ def det(xp: Any, a: Array) -> Array:
 
 @lapack_binder(COFACTORS, passes=20)
 def cofactors(xp: Any, signature: Signature) -> Bound:
-    zeros, formula = empty(xp, signature), _by_inverse if len(signature.inputs) == 1 else _by_svd
-    # A determinant is a polynomial, whose derivatives past its degree are zero.
-    return lambda a, *rest: formula(xp, a, *rest) if a.size != 0 and len(rest) < a.shape[-1] else zeros(a, *rest)
+    zeros = empty(xp, signature)
+
+    def derivative(a: Array, *directions: Array) -> Array:
+        if a.size == 0 or len(directions) >= a.shape[-1]:  # past the degree of the polynomial
+            return zeros(a, *directions)
+        if directions:
+            return _by_svd(xp, a, *directions)
+        return _by_minors(xp, a) if a.shape[-1] in (2, 3) else _by_inverse(xp, a)
+
+    return derivative
+
+
+def _by_minors(xp: Any, a: Array) -> Array:
+    """For order 2 or 3. With rows and columns taken cyclically, a minor of order 2 needs no sign."""
+    if a.shape[-1] == 2:
+        return a[..., ::-1, ::-1] * np.array([[1, -1], [-1, 1]], a.dtype)
+    at = [[a[..., i % 3, j % 3] for j in range(1, 5)] for i in range(1, 5)]
+    minors = [at[i][j] * at[i + 1][j + 1] - at[i][j + 1] * at[i + 1][j] for i in range(3) for j in range(3)]
+    return xp.stack(minors, -1).reshape(a.shape)
 
 
 _inverse_or_nan = each_matrix(np.linalg.inv, lambda a: np.linalg.inv(a) if np.linalg.slogdet(a)[0] else a * np.nan)
@@ -74,12 +90,13 @@ def _by_inverse(xp: Any, a: Array) -> Array:
     accurate = (condition < a.shape[-1] * info.eps**-0.5) & (size > info.tiny) & (size < info.max)
     quick = determinant[..., None, None] * inverse.mT
 
-    def mended() -> Array:
-        return xp.where(accurate[..., None, None], quick, _by_svd(xp, a))
-
-    if xp is np:
-        return quick if accurate.all() else mended()
-    return lax.cond(accurate.all(), lambda: quick, mended)
+    if xp is not np:
+        return lax.cond(
+            accurate.all(), lambda: quick, lambda: xp.where(accurate[..., None, None], quick, _by_svd(xp, a))
+        )
+    if not accurate.all():
+        quick[~accurate] = _by_svd(np, a[~accurate])
+    return quick
 
 
 def _by_svd(xp: Any, a: Array, *directions: Array) -> Array:

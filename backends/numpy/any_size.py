@@ -48,12 +48,8 @@ def _with_kernel(op: Signature, symbols: Symbols) -> tuple[Signature, Callable[.
     sized_attrs = holds_unknown(tuple(attrs.values()))
     if op.schema is ITEM or not (sized_attrs or holds_unknown(tuple([x.shape for x in op.inputs]))):
         return op, None
-    parts = symbols.function((op.inputs, op.attrs, op.type))
-
-    def at(*values: int) -> Signature:
-        return Signature(op.schema, *parts(*values))
-
-    example, stand_in = at(*symbols.example), Signature(op.schema, op.inputs, op.attrs, op.type)
+    parts = op.inputs, op.attrs, op.type
+    example, stand_in = Signature(op.schema, *symbols.at_example(parts)), Signature(op.schema, *parts)
     stand_in.nbytes, kernel = example.nbytes, bound_kernel(example)
     any_size = op.schema.kernels[NUMPY].any_size or (type(kernel) is np.ufunc and op.schema.kind == "elementwise")
     if type(kernel) is Write and callable(any_size):
@@ -67,7 +63,8 @@ def _with_kernel(op: Signature, symbols: Symbols) -> tuple[Signature, Callable[.
     stand_in.kernel = operator.call
     if callable(any_size) and with_casts(any_size, example, NUMPY) is any_size:
         return stand_in, partial(_with_attrs, any_size, symbols.function(attrs))
-    return stand_in, lambda *values: bound_kernel(at(*values))
+    at = symbols.function(parts)
+    return stand_in, lambda *values: bound_kernel(Signature(op.schema, *at(*values)))
 
 
 def _with_attrs(function: Bound, attrs: Callable[..., dict[str, Any]], *values: int) -> Bound:

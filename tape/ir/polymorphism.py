@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any, Generic, TypeVar
 
 from tape.ir.outlines import Sizes
-from tape.ir.symbolic_sizes import Size, Symbol, holds_unknown, unknown_sizes
+from tape.ir.symbolic_sizes import Size, Symbol, evaluate, holds_unknown, unknown_sizes
 from tape.ir.types import Type, type_of
 
 T = TypeVar("T")
@@ -30,7 +30,6 @@ class Symbols:
 
     Attributes:
         sizes: a member's sizes, with symbols for those that vary.
-        example: their values for the largest example, by which to choose between kernels.
     """
 
     def __init__(self, examples: Sequence[Sizes]) -> None:
@@ -39,10 +38,20 @@ class Symbols:
         self._symbols = [Symbol(f"n{index}", 2, column) for index, column in enumerate(self._places)]
         symbolic = {symbol.examples: symbol.size for symbol in self._symbols}
         self.sizes = tuple([symbolic.get(column, column[0]) for column in columns])
-        self.example: Values = max(zip(*self._places, strict=True), key=sum)
+        self._example = dict(zip(self._symbols, max(zip(*self._places, strict=True), key=sum), strict=True))
+
+    def at_example(self, value: Any) -> Any:
+        """A size, a type, or a tuple or dict of them, for the largest example: one by which to choose kernels."""
+        if type(value) is tuple:
+            return tuple(map(self.at_example, value))
+        if type(value) is dict:
+            return dict(zip(value, map(self.at_example, value.values()), strict=True))
+        if type(value) is Type:
+            return type_of(self.at_example(value.shape), value.dtype, value.device, value.weak)
+        return evaluate(value, self._example) if type(value) is Size else value
 
     def function(self, value: Any) -> Callable[..., Any]:
-        """From the symbols' values to a size, a type, or a tuple or dict of them. Walking it would be far slower."""
+        """As `at_example`, from any values of the symbols. It takes longer to make, and runs far faster."""
         table: dict[str, Any] = {"type_of": type_of}
 
         def text(x: Any) -> str:

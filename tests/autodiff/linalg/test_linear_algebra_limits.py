@@ -305,3 +305,16 @@ def test_a_matrix_that_is_not_finite_spoils_only_itself_on_both_backends():
 def test_bad_arguments_are_reported_at_the_call(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("order", [2, 3, 4])
+def test_a_singular_matrix_in_a_long_stack_spoils_no_other(order):
+    stack = np.random.default_rng(0).normal(size=(10, 30, order, order))
+    stack[[0, 7], [5, 29], -1] = 0
+    cofactors = np.empty_like(stack)
+    for i, j in np.ndindex(order, order):
+        cofactors[..., i, j] = (-1) ** (i + j) * np.linalg.det(np.delete(np.delete(stack, i, -2), j, -1))
+    np.testing.assert_allclose(ad.grad(lambda a: ad.linalg.det(a).sum())(stack), cofactors, atol=1e-10)
+    inverses, regular = ad.linalg.inv(stack, check=False).numpy(), np.linalg.det(stack) != 0
+    np.testing.assert_allclose(inverses[regular], np.linalg.inv(stack[regular]), rtol=1e-8)
+    assert np.isnan(inverses[~regular]).all()
