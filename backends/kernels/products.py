@@ -14,6 +14,7 @@ from tape.ir.types import type_of
 from tape.ops.reductions import SUM
 
 LONG, BLOCK = 1 << 16, 1 << 12  # a product with a vector this long is summed a block at a time
+NARROW = 3  # on a CPU, XLA may add the terms one by one for a result with no more rows and columns than this
 SMALL_RESULT = 1 << 13  # elements. `dot` fills its result with zeros first.
 
 
@@ -48,14 +49,40 @@ def _as_sum(xp: Any, shape: Any, x: Array, y: Array) -> Array:
     return summed(terms).reshape(shape)
 
 
+def _by_rows(xp: Any, shape: Any, x: Array, y: Array) -> Array:
+    row = (*shape[:-2], 1, shape[-1])
+    return xp.concatenate([_as_sum(xp, row, part, y) for part in xp.split(x, x.shape[-2], -2)], -2)
+
+
+def _is_column(signature: Signature) -> bool:
+    """Whether the right side is a column that drifts less as a vector, and is too short to be summed in blocks."""
+    a, b = signature.inputs
+    is_single = signature.type.dtype.char == "f" and type(a.size * b.size) is int
+    return is_single and b.shape[-1] == 1 and not _is_row(a) and 2 * BLOCK < a.shape[-1] <= LONG
+
+
+def _is_narrow(signature: Signature) -> bool:
+    """Whether long matrices in single precision give a tiny one, as in the covariance of points in space."""
+    a, b = signature.inputs
+    if signature.type.dtype.char not in "fF" or b.ndim == 1 or type(a.size * b.size) is not int or not a.size:
+        return False
+    rows = 1 if a.ndim == 1 else a.shape[-2]
+    is_stretched = signature.type.size * a.shape[-1] > rows * b.size
+    return a.shape[-1] > 2 * BLOCK and max(rows, b.shape[-1]) <= NARROW and not is_stretched
+
+
 @binder("MatMul", backend=XLA, halves=True)
 def matmul(xp: Any, signature: Signature) -> Bound:
     a, b = signature.inputs
     if a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product fuses with its neighbours
         return xp.multiply
     is_dot = a.ndim == b.ndim == 1 and type(a.size) is int and a.size >= LARGE and signature.type.dtype.char in "fd"
-    # A matrix times a vector is fast as it is, and drifts later.
-    is_long = _drifts(a, b) and (_is_row(a) or b.ndim > 1 or a.shape[-1] > 4 * LONG)
+    if a.ndim == b.ndim == 2 and _is_column(signature):
+        return by_platform(xp.matmul, cpu=lambda x, y: (x @ y[:, 0])[:, None])
+    if _is_narrow(signature):
+        return by_platform(xp.matmul, cpu=partial(_as_sum if _is_row(a) else _by_rows, xp, signature.type.shape))
+    # A real matrix times a vector is fast as it is, and drifts later.
+    is_long = _drifts(a, b) and (_is_row(a) or b.ndim > 1 or signature.type.kind == "c" or a.shape[-1] > 4 * LONG)
     if is_dot or (is_long and signature.type.size * a.shape[-1] <= a.size + b.size):  # the terms take little room
         # On a CPU, XLA adds these terms one by one. That is slower than a sum, and drifts.
         return by_platform(xp.matmul, cpu=partial(_as_sum, xp, signature.type.shape))

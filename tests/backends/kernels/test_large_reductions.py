@@ -113,3 +113,28 @@ def test_zero_times_nan_is_nan_in_a_product_with_one_element(backend, left, righ
 def test_a_transposed_matrix_times_a_long_column_does_not_drift(backend):
     a, b = (ad.asarray(np.full((100_000, columns), 0.1, np.float32)) for columns in (2, 1))
     np.testing.assert_allclose((a.T @ b).numpy(), 1000, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("left, right", [("n2", "n2"), ("n3", "n3"), ("2n3", "2n3"), ("n3", "2n2"), ("n1", "n3")])
+@pytest.mark.parametrize("size", [30_000, 250_001])
+def test_a_tiny_product_of_long_matrices_does_not_drift_on_xla(left, right, size, dtype):
+    a, b = (np.full([size if n == "n" else int(n) for n in shape], 0.7, dtype) for shape in (left, right))
+    a[..., -1, 0], b.flat[::7] = 1000, 1
+    with ad.execution("xla"):
+        product = ad.jit(lambda a, b: a.mT @ b)(a, b).numpy()
+    np.testing.assert_allclose(product, (a.mT.astype(complex) @ b), 1e-5)
+    assert product.dtype == dtype
+
+
+def test_a_complex_matrix_times_a_long_vector_does_not_drift(backend):
+    a, b = ad.asarray(np.full((200_000, 4), 0.7j, np.complex64)), np.ones(200_000, np.complex64)
+    np.testing.assert_allclose((a.T @ b).numpy(), 140_000j, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [2, 8, 32])
+def test_a_column_below_the_length_of_blocks_drifts_no_more_than_a_vector_on_xla(rows):
+    a, b = np.full((65_000, rows), 0.7, np.float32), np.ones((65_000, 1), np.float32)
+    with ad.execution("xla"):
+        product = ad.jit(lambda a, b: a.T @ b)(a, b).numpy()
+    np.testing.assert_allclose(product, np.full((rows, 1), 45_500, np.float32), 1e-4, strict=True)
