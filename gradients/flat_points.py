@@ -21,11 +21,11 @@ from typing import Any
 
 from gradients.registry import Op, Rule
 from tape import ops
-from tape.ir.schema import Signature
+from tape.ir.schema import Schema, Signature
 from tape.ops.arithmetic import ABS, CLIP, DIV, INTEGER_POW, MAXIMUM, MINIMUM, MUL, POW, SCALED_POW, SQRT
 from tape.ops.elementwise import CBRT, HYPOT
 from tape.ops.linalg_factors import NORM
-from tape.ops.masks import REPLACE
+from tape.ops.masks import MASK, REPLACE
 from tape.ops.products import MATMUL
 from tape.ops.singularities import STATIONARY, TAYLOR_REMAINDER
 from tape.recorder.record import apply
@@ -33,6 +33,7 @@ from tape.recorder.tensor import Tensor
 from tape.sweep import Equation, Name, Wanted, useful
 
 NEVER, SCALED, EVEN, MAGNITUDE, BOUNDED = range(5)
+REPAIRED = 5  # for an op that holds graphs: the first derivative of a bound in it or after it may be on the same tape
 
 _PRODUCTS, _ANY_ROOT = (MUL, DIV, MATMUL), (CBRT, POW, SCALED_POW)
 _BOUNDS = (MAXIMUM, MINIMUM, CLIP)
@@ -52,6 +53,22 @@ def is_linear_in(op: Signature, varied: Sequence[int]) -> bool:
     return linear is True or any(set(varied) <= set(group) for group in linear or ())
 
 
+def _before(equations: Sequence[Equation], schemas: Sequence[Schema]) -> set[Name]:
+    """The results of the equations that are or hold one of these ops, and all that they depend on."""
+    holding = [outputs for d, _, outputs in equations if any(x.schema in schemas for x in _ops_in(d.signature))]
+    return useful(equations, [name for outputs in holding for name in outputs])
+
+
+def _differentiated(equations: Sequence[Equation]) -> set[Name]:
+    """A square whose first derivative is on this tape gets NaN from that on purpose, and must not cancel it."""
+    found = {inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE and len(set(inputs)) == 1}
+    for d, inputs, outputs in reversed(equations):  # a matrix product's rule reads its factors through masks
+        if d.signature.schema is MASK and outputs[0] in found:
+            found.add(inputs[0])
+    marked = [inputs for d, inputs, _ in equations if any(x.schema is STATIONARY for x in _ops_in(d.signature))]
+    return found | useful(equations, [name for inputs in marked for name in inputs])
+
+
 def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Name, int]:
     """The case of each equation that has one, by the name of its first result.
 
@@ -62,13 +79,12 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
     before_steep = useful(equations, [outputs[0] for _, outputs in steep])
     roots_of_any_order = [outputs for op, outputs in steep if any(x.schema in _ANY_ROOT for x in _ops_in(op))]
     before_any_root = useful(equations, [outputs[0] for outputs in roots_of_any_order])
-    # A square whose first derivative is on this tape gets NaN from that on purpose, and must not cancel it.
-    differentiated = {
-        inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE and len(set(inputs)) == 1
-    }
-    marked = [inputs for d, inputs, _ in equations if any(x.schema is STATIONARY for x in _ops_in(d.signature))]
-    differentiated |= useful(equations, [name for inputs in marked for name in inputs])
-    before_repair = useful(equations, [inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE])
+    differentiated = _differentiated(equations)
+    repaired = [inputs for d, inputs, _ in equations if any(x.schema is REPLACE for x in _ops_in(d.signature))]
+    before_repair = useful(equations, [name for inputs in repaired for name in inputs])
+    before_bound = _before(equations, _BOUNDS) if before_repair else set()
+    # With a root of its own, as in a step of Adam, a square is not the one that such a derivative is of.
+    before_root = _before(equations, (SQRT, *_ANY_ROOT)) if outside == REPAIRED else set()
     magnitudes = {outputs[0] for d, _, outputs in equations if d.signature.schema is ABS}
     origins: dict[Name, Any] = {}  # for a linear function of some values, a name for the set of those
     sets: dict[frozenset, Name] = {}
@@ -80,11 +96,16 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
             origins[outputs[0]] = sets.setdefault(found, outputs[0]) if len(found) > 1 else next(iter(found))
         if outside == NEVER and before_steep.isdisjoint(outputs):
             continue
-        any_zeros = outside != SCALED and before_any_root.isdisjoint(outputs)
+        any_zeros = outside not in (SCALED, REPAIRED) and before_any_root.isdisjoint(outputs)
+        from_outside = outside == REPAIRED and before_root.isdisjoint(outputs)
+        is_repaired = from_outside or not before_repair.isdisjoint(outputs)
         if op.graphs:
-            cases[outputs[0]] = EVEN if any_zeros else SCALED
+            is_bounded = from_outside or (is_repaired and not before_bound.isdisjoint(outputs))
+            cases[outputs[0]] = REPAIRED if is_bounded else EVEN if any_zeros else SCALED
         elif derivative.is_users:
             continue
+        elif from_outside:
+            cases[outputs[0]] = SCALED if op.schema in _PRODUCTS else NEVER
         elif op.schema in _PRODUCTS:
             is_even = len(varied) == 2 and (any_zeros or len(found) == 1) and differentiated.isdisjoint(inputs)
             cases[outputs[0]] = EVEN if is_even and op.schema is not DIV else SCALED
@@ -92,7 +113,7 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
             cases[outputs[0]] = MAGNITUDE if inputs[0] in magnitudes else EVEN
         elif op.schema is TAYLOR_REMAINDER and op.attrs["even"] and inputs[0] not in differentiated:
             cases[outputs[0]] = MAGNITUDE  # what stands for such a power at the origin: see `tape.ops.powers`
-        elif op.schema in _BOUNDS and len(varied) == 1 and outputs[0] not in before_repair:
+        elif op.schema in _BOUNDS and len(varied) == 1 and not is_repaired:
             cases[outputs[0]] = BOUNDED
     return cases
 

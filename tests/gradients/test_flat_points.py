@@ -158,3 +158,45 @@ def test_the_distance_from_a_point_to_itself_has_no_curvature():
     p = np.array([0.0, 1, 2, 3, 1.5])
     for hessian in hessians(lambda p: energy(p, ...), p):
         np.testing.assert_allclose(hessian, ad.hessian(energy)(p, ~np.eye(2, dtype=bool)), atol=1e-15)
+
+
+HOLDERS = {
+    "nothing": lambda f: f,
+    "a selected row": lambda f: lambda x: ad.vmap(f)(ad.stack([x, x + 1]))[0],
+    "checkpoint": ad.checkpoint,
+    "cond": lambda f: ad.jit(lambda x: ad.cond(x[0] < 9, f, ad.sum, x)),
+    "scan": lambda f: lambda x: ad.scan(lambda carry, row: (carry, f(row)), 0.0, x[None])[1][0],
+    "while_loop": lambda f: ad.jit(
+        lambda x: ad.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, f(x)), (0, 0.0))[1]
+    ),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("square", [lambda d: d @ d, lambda d: ad.sum(2 - 2 * ad.cos(d))])
+def test_a_bounded_distance_has_no_wrong_curvature(holder, square):
+    bounded = HOLDERS[holder](lambda d: ad.maximum(square(d), 0))
+    f = lambda d: ad.cos(ad.sqrt(bounded(d)))
+    assert ad.grad(f)(ZERO).tolist() == [0, 0]
+    for hessian in hessians(f, ZERO):
+        assert np.all(np.isnan(hessian.numpy()) | np.isclose(hessian.numpy(), -np.eye(2)))
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_nor_has_one_that_is_bounded_outside_what_holds_its_square(holder):
+    f = lambda d: ad.cos(ad.sqrt(ad.maximum(HOLDERS[holder](lambda d: ad.sum(d**2))(d), 0)))
+    for hessian in hessians(f, ZERO):
+        assert np.all(np.isnan(hessian.numpy()) | np.isclose(hessian.numpy(), -np.eye(2)))
+
+
+def test_clipped_steps_of_adam_in_separate_loops_keep_their_gradient():
+    def step(x, w):
+        slope = ad.clip(ad.grad(lambda x: ad.sum(ad.sqrt(1 + w * x**2)))(x), -9, 9)
+        return x - 0.1 * slope / (ad.sqrt(slope**2) + 0.1)
+
+    def trained(w, start):
+        for _ in range(2):
+            start = ad.scan(lambda x, _: (step(x, w), None), start, length=2)[0]
+        return ad.sum(start**2)
+
+    np.testing.assert_allclose(ad.grad(trained)(2.0, np.array([0.0, 1])), ad.grad(trained)(2.0, np.ones(1)))
