@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from backends.kernels.products import LONG
 from backends.registry import NUMPY, XLA, Array, Bound, binder, by_platform, kernel
 from tape.ir.schema import Signature
 
@@ -13,6 +14,14 @@ UNROLLED = 32
 
 @kernel("SlidingDots", backend=NUMPY, passes=20)
 def sliding_dots_on_numpy(xp: Any, long: Array, short: Array) -> Array:
+    taps = short.shape[-1]
+    if taps > LONG and long.dtype.char in "fF":  # as for a filter's gradient: blocks are added in double precision
+        extra, size = long.shape[-1] - taps, LONG // 4
+        total = np.zeros((), np.promote_types(long.dtype, np.float64))
+        for start in range(0, taps, size):
+            block = short[..., start : start + size]
+            total = total + sliding_dots_on_numpy(xp, long[..., start : start + block.shape[-1] + extra], block)
+        return total.astype(long.dtype)
     if long.ndim == short.ndim == 1:
         return np.convolve(long, short[::-1], "valid")
     return np.einsum("...ik,...k->...i", np.lib.stride_tricks.sliding_window_view(long, short.shape[-1], -1), short)

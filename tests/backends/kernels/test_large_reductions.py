@@ -138,3 +138,13 @@ def test_a_column_below_the_length_of_blocks_drifts_no_more_than_a_vector_on_xla
     with ad.execution("xla"):
         product = ad.jit(lambda a, b: a.T @ b)(a, b).numpy()
     np.testing.assert_allclose(product, np.full((rows, 1), 45_500, np.float32), 1e-4, strict=True)
+
+
+@pytest.mark.parametrize("stack", [(), (2,)])
+def test_the_gradient_of_a_filter_on_a_long_signal_does_not_drift(backend, stack):
+    signal = np.full((*stack, 1_000_003), 0.7, np.float32)
+    signal[..., -1] = 1000
+    gradient = lambda x: ad.grad(lambda taps: ad.sum(ad.convolve(x, taps, "valid")))(np.ones(2, np.float32))
+    found = (ad.vmap(gradient) if stack else gradient)(signal)
+    expected = np.stack([signal[..., 1:].sum(-1, float), signal[..., :-1].sum(-1, float)], -1)
+    np.testing.assert_allclose(found.numpy(), expected.astype(np.float32), 1e-4, strict=True)
