@@ -12,6 +12,7 @@ from gradients.registry import Op, register_gradient, register_jvp
 from gradients.reverse.loops import BackwardStep, cotangents_of
 from gradients.reverse.recomputation import reversed_loop
 from gradients.reverse.tape import masked_pull_back
+from gradients.rules.carried_weights import hoisted, merged
 from tape import ops
 from tape.errors import GradientError
 from tape.ir.graph import Graph
@@ -26,15 +27,16 @@ Gradients = list[Tensor | Masked | None]
 
 
 def _as_asked(op: Op, gradients: Sequence[Masked | None]) -> Gradients:
-    return [x if x is None or wanted else x.value for x, wanted in zip(gradients, op.needs_masks, strict=True)]
+    return [x if x is None or wanted else x.value for x, wanted in zip(gradients, op.needs_masks, strict=False)]
 
 
 @register_gradient("Scan")
 def scan_(op: Op, *grads: Tensor) -> Gradients:
     # A scan the other way. Each step runs the body again from the carries that were stacked for it.
     body, count, end = op.attrs["body"], op.attrs["carries"], op.attrs["carries"] + op.attrs["sliced"]
-    backward = BackwardStep(op, grads, body, count, end)
     history = [op.outputs[body.outputs.index(index, count)] for index in range(count)]
+    op, body, kept = hoisted(op, body, count)
+    backward = BackwardStep(op, grads, body, count, end)
     state, sliced = backward.state, [*history, *op.inputs[count:end], *backward.stacked]
 
     def step(*arguments: Tensor) -> list[Tensor]:
@@ -44,15 +46,20 @@ def scan_(op: Op, *grads: Tensor) -> Gradients:
     types = [x.type for x in state] + [x.type.with_shape(x.shape[1:]) for x in sliced]
     graph, captured, _, _ = trace(step, types + [x.type for x in op.inputs[end:]]).with_literals()
     results = scan(graph, state, sliced, [*op.inputs[end:], *captured], op.attrs["length"], not op.attrs["reverse"])
-    return _as_asked(op, backward.gradients(results))
+    return _as_asked(op, merged(backward.gradients(results), kept))
 
 
 @register_gradient("While")
 def while_(op: Op, *grads: Tensor) -> Gradients:
     body, count = op.attrs["body"].without_effects(), len(op.outputs)
-    backward = BackwardStep(op, grads, body, count, count)
-    state = reversed_loop(op.attrs["keep_going"].without_effects(), body, op.inputs, backward, backward.state)
-    return _as_asked(op, backward.gradients(state))
+    wider, wider_body, kept = hoisted(op, body, count)
+    backward = BackwardStep(wider, grads, wider_body, count, count)
+
+    def step(state: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        return backward(state, [*inputs, *wider.inputs[len(inputs) :]])
+
+    state = reversed_loop(op.attrs["keep_going"].without_effects(), body, op.inputs, step, backward.state)
+    return _as_asked(op, merged(backward.gradients(state), kept))
 
 
 @register_gradient("If")
