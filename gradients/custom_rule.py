@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from gradients.concrete_trace import ConcreteTracer
+from gradients.concrete_trace import ConcreteTracer, trace_concrete
 from tape import ops
 from tape.errors import GradientError, TraceError
 from tape.ir.graph import Graph
@@ -29,11 +29,30 @@ class PythonVjp:
         function: from the results' cotangents to one gradient, or None, for each source.
         again: makes the same call, with the same rule, on other tensors. The checker isolates a rule with it.
         first_order_only: `function` may use values that left the library, which no tape can differentiate.
+        keeps_graph: its next run on real values is to be written down. See `gradients.stationary_points`.
+        traced: the graph of that run, and the tensors that it takes after the cotangents.
     """
 
     function: Callable[..., Sequence[Tensor | None]]
     again: Callable[..., Sequence[Tensor]]
     first_order_only: bool = False
+    keeps_graph: bool = False
+    traced: tuple[Graph, list[Tensor]] | None = None
+
+    def run(self, sources: Sequence[Tensor], *grads: Tensor) -> Sequence[Tensor | None]:
+        """Call `function`, once."""
+        if not self.keeps_graph or thread.log.tracing:
+            return self.function(*grads)
+        self.keeps_graph = False
+        gradients: list[Tensor | None] = []
+
+        def dense(*grads: Tensor) -> list[Tensor]:
+            gradients.extend(self.function(*grads))
+            return [ops.zeros_like(x) if g is None else g for x, g in zip(sources, gradients, strict=True)]
+
+        _, graph, arguments = trace_concrete(dense, grads, lambda value: False)
+        self.traced = graph, arguments[len(grads) :]
+        return gradients
 
 
 def is_watched() -> bool:

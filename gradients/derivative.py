@@ -39,6 +39,7 @@ STEEP = 4  # see `flat_points.is_steep`
 NARROW = 8  # it gives cotangents in half precision
 REFUSES = 16  # its rule raises for the wanted inputs, and must do so only if a cotangent reaches it
 ORIGIN = 32  # see `stationary_points.has_origin`
+MARKED = 64  # it is the mark of a length's derivative, whose rule needs `stationary_points.Marks`
 
 _CONTROL = (SCAN, COND, WHILE, CHECKPOINT, CUSTOM_GRADIENT)  # their rules take masks through their graphs themselves
 
@@ -114,6 +115,7 @@ class Derivative:
                 traits = REFUSES
         traits += self.selects * (SELECTS + MASKS * (MASKED in wanted))
         traits += STEEP * (flat_points.is_steep(signature) or signature.schema is STATIONARY)
+        traits += MARKED * (signature.schema is STATIONARY)
         if has_origin(signature):  # its gradients are marked with its inputs
             traits, reads = traits + ORIGIN, sorted({*reads, *compress(range(len(wanted)), wanted)})
         traits += NARROW * any(t.dtype in HALVES for t in compress(signature.inputs, wanted))

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-from gradients.derivative import NARROW, ORIGIN, STEEP, Derivative, TracedVjp, unmasked
+from gradients.derivative import MARKED, NARROW, ORIGIN, STEEP, Derivative, TracedVjp, unmasked
 from gradients.flags import spread
 from gradients.flat_points import NEVER
 from gradients.masked_rules import through_function
@@ -59,6 +59,10 @@ class Plain:
 
     def seed(self, value: Any, mask: Any) -> Cotangent:
         return value, None
+
+    def finished(self, found: list[Cotangent | None]) -> list[Cotangent | None]:
+        """The sources' cotangents, from those that the sweep found."""
+        return found
 
     def vjp(self, equation: Equation, wanted: Wanted, cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
         (derivative, inputs, outputs), call = equation, self.call
@@ -150,13 +154,19 @@ class Careful(Plain):
     def prepare(self, saved: dict[Any, Any], schedule: Schedule) -> Active:
         self.saved, self.flat = saved, schedule.flat_points(self.outside) if self.traits & STEEP or self.outside else {}
         # A pass that users' rules interrupt is not kept, so it matters only whether this one is differentiated.
-        wants_marks = self.traits & ORIGIN and not (isinstance(self.emitter, Replay) and unobserved())
-        self.marks = Marks(self.emitter, saved, schedule.active) if wants_marks else None
+        is_last = isinstance(self.emitter, Replay) and unobserved()
+        wants_marks = self.traits & (MARKED if is_last else ORIGIN)
+        self.marks = Marks(self.emitter, saved, schedule.active, is_last) if wants_marks else None
         in_blocks = schedule.sweeps > 1 and not (wants_marks or self.outside or thread.log.interceptors)
         return schedule.in_blocks if in_blocks else schedule.active
 
     def seed(self, value: Any, mask: Any) -> Cotangent:
         return value, mask
+
+    def finished(self, found: list[Cotangent | None]) -> list[Cotangent | None]:
+        if self.marks is None or not self.marks.late:
+            return found
+        return self.marks.with_late_marks([c and (self.total(c[0]), c[1]) for c in found])
 
     def vjp(self, equation: Equation, wanted: Wanted, cotangents: list[Any]) -> Iterable[tuple[int, Cotangent]]:
         derivative, inputs, outputs = equation

@@ -123,5 +123,5 @@ class BackwardPass(Resizable):
             seed = next(rest) if given else algebra.filled(1, type_)
             seeds.append((name, algebra.seed(seed, next(rest) if given == MASKED else None)))
         if len(active) > 4 * PART and any(type_.dtype in (float32, complex64) for type_ in self.output_types):
-            return backpropagate_in_parts(active, seeds, schedule.sources, algebra, PART)
-        return backpropagate(active, seeds, schedule.sources, algebra)
+            return algebra.finished(backpropagate_in_parts(active, seeds, schedule.sources, algebra, PART))
+        return algebra.finished(backpropagate(active, seeds, schedule.sources, algebra))

@@ -1,6 +1,7 @@
 """The rules of ops that hold graphs. Each differentiates its graph with a tape of its own, masks and all."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -123,9 +124,10 @@ def marked(op: Op, *grads: Tensor) -> Gradients:
         seeds = [
             x or Masked(grad, grad if grad.type.inexact else None) for x, grad in zip(cotangents, grads, strict=True)
         ]
-        to_sources = (
-            through_graph(backward, seeds, captured) if python is None else through_function(python.function, seeds)
-        )
+        if python is None:
+            to_sources = through_graph(backward, seeds, captured)
+        else:
+            to_sources = through_function(partial(python.run, sources), seeds)
     if any(others_need):
         # Waiting for the cotangent keeps XLA from merging this run with the first and storing its values.
         signal = ops.stop_gradient(next(compress(grads, op.arrived)))

@@ -100,3 +100,70 @@ def test_the_curve_may_be_inside_a_users_op(registry):
     assert np.isnan(np.diagonal(ad.hessian(f)(np.zeros(2)))).all()
     assert np.isnan(ad.grad(lambda x: ad.grad(f)(x)[0])(np.zeros(2))[0])
     assert not ad.hessian(lambda x: ad.linalg.norm(square(x) - square(x)))(np.ones(2)).any()
+
+
+same = ad.custom_gradient(lambda x: (x, lambda grad: grad))
+squared = ad.custom_gradient(lambda x: (ad.stop_gradient(x * x), lambda grad: 2 * grad * x))
+exponential = ad.custom_gradient(lambda x: (ad.exp(x), lambda grad: grad * ad.exp(x)))
+clipped = ad.custom_gradient(lambda x: (x, lambda grad: ad.clip(grad, -9, 9)))
+scaled = ad.custom_gradient(lambda x, y: (x * y, lambda grad: (grad * y, None)))
+hooked = lambda x: ad.hook(x, lambda grad: None)
+
+BY_CUSTOM_GRADIENT = {  # a function, and its curvature
+    "in the function": (lambda d: norm(squared(d)), 2),
+    "before it": (lambda d: norm(same(d * d)), 2),
+    "after it": (lambda d: norm(exponential(d) - 1 - d), 1),
+    "two of them": (lambda d: norm(same(squared(hooked(d)))), 2),
+    "two lengths": (lambda d: ad.abs(1j * squared(d)[0]) + ad.abs(same(d[0]) ** 2), 4),
+    "a missing gradient": (lambda d: norm(scaled(d * d, ad.ones(2))), 2),
+    "in a checkpoint": (lambda d: ad.checkpoint(norm)(squared(d)), 2),
+}
+
+
+def eager_curvatures(f):
+    reverse = [ad.grad(lambda x: ad.grad(f)(x)[0])(ZERO)[0] for _ in range(3)]
+    return np.array(list(map(float, [*reverse, ad.jvp(ad.grad(f), (ZERO,), (FIRST,))[1][0]])))
+
+
+@pytest.mark.parametrize("name", BY_CUSTOM_GRADIENT)
+def test_the_curve_may_pass_through_a_custom_gradient(name):
+    f, expected = BY_CUSTOM_GRADIENT[name]
+    found = eager_curvatures(f)
+    assert np.all(np.isnan(found) | np.isclose(found, expected))
+    assert ad.vjp(ad.grad(f), ZERO)[0].tolist() == [0, 0]
+
+
+def test_the_curve_may_pass_through_a_gradient_function_that_is_not_linear():
+    f = lambda d: norm(clipped(d * d))
+    for found in (ad.grad(lambda x: ad.grad(f)(x)[0])(ZERO)[0], ad.hessian(f)(ZERO)[0, 0]):
+        assert np.isnan(found.item()) or found == 2
+
+
+def test_a_gradient_function_before_a_length_runs_once_in_each_pass():
+    seen = []
+    f = lambda d: norm(ad.hook(d * d, lambda grad: seen.append(ad.stop_gradient(grad).tolist())))
+    with ad.GradientTape() as tape:
+        tape.watch(x := ad.asarray(FIRST))
+        slope = ad.grad(f)(x)[0]
+        assert seen == [[1, 0]]
+    assert tape.gradient(slope, x).tolist() == [2, 0] and len(seen) == 2
+
+
+@pytest.mark.parametrize("place", ["custom_gradient", "op", "elsewhere"])
+def test_a_distance_that_stays_zero_has_no_curvature_beside_a_users_rule(registry, place):
+    users_exp = ad.define_op("UsersExp", elementwise=True)(lambda xp, x: xp.exp(x))
+    ad.register_gradient("UsersExp")(lambda op, grad: grad * op.outputs[0])
+
+    def energy(w):  # the first point and the last coincide, and lie 1 + exp(2 * w[0]) - exp(w[0]) from the other
+        points = {"custom_gradient": exponential, "op": users_exp}.get(place, ad.exp)(np.array([[1], [2], [1]]) * w[0])
+        points = points + np.array([[0], [1], [0]])
+        return ad.sum(norm(points[:, None] - points, axis=-1))
+
+    np.testing.assert_allclose(eager_curvatures(lambda w: energy(w) + ad.sum(same(w) ** 3)), 4 * 3)
+
+
+def test_a_penalty_on_the_zeros_of_a_custom_gradient_has_no_curvature():
+    rounded = ad.custom_gradient(lambda x: (ad.round(x), lambda grad: grad))
+    rectified = ad.custom_gradient(lambda x: (ad.maximum(x, 0), lambda grad: grad * (x > 0)))
+    f = lambda d: ad.sum(ad.abs(rounded(d))) + norm(rectified(d - 1)) + d @ d
+    np.testing.assert_allclose(eager_curvatures(f), 2)
