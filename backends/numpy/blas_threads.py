@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import scipy.linalg.blas  # noqa: F401 (loads SciPy's own OpenBLAS, so that `_controls` finds it)
 from threadpoolctl import ThreadpoolController
 
 from backends.registry import Bound

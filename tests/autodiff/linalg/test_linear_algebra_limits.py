@@ -315,6 +315,7 @@ def test_a_singular_matrix_in_a_long_stack_spoils_no_other(order):
     for i, j in np.ndindex(order, order):
         cofactors[..., i, j] = (-1) ** (i + j) * np.linalg.det(np.delete(np.delete(stack, i, -2), j, -1))
     np.testing.assert_allclose(ad.grad(lambda a: ad.linalg.det(a).sum())(stack), cofactors, atol=1e-10)
-    inverses, regular = ad.linalg.inv(stack, check=False).numpy(), np.linalg.det(stack) != 0
-    np.testing.assert_allclose(inverses[regular], np.linalg.inv(stack[regular]), rtol=1e-8)
-    assert np.isnan(inverses[~regular]).all()
+    definite, failed = stack @ stack.mT + np.eye(order), np.linalg.det(stack) == 0
+    factors = ad.linalg.cholesky(np.where(failed[..., None, None], -definite, definite), check=False).numpy()
+    np.testing.assert_allclose(factors[~failed], np.linalg.cholesky(definite[~failed]), atol=1e-10)
+    assert failed.sum() == 2 and np.isnan(factors[failed][:, 0, 0]).all()

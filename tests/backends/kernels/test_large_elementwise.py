@@ -44,3 +44,17 @@ def test_the_slopes_of_tanh_and_sigmoid_keep_their_tails(backend, dtype):
     for function, expected in slopes.items():
         found = ad.grad(lambda x: ad.sum(function(x)))(x)
         np.testing.assert_allclose(found.numpy(), expected, 10 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["hypot", "logaddexp"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("extremes", [False, True])
+def test_functions_of_two_long_arrays_match_numpys(name, dtype, extremes):
+    limits = np.finfo(dtype)
+    special = [0, limits.tiny, limits.tiny**0.6, limits.max / 2, np.inf, np.nan] if extremes else []
+    values = np.append(np.geomspace(1e-3, 1e3, 40), special).astype(dtype)
+    a, b = np.meshgrid(*[np.append(values, -values)] * 2)
+    with ad.execution("numpy"), np.errstate(all="ignore"):
+        result, expected = getattr(ad, name)(ad.asarray(a), ad.asarray(b)).numpy(), getattr(np, name)(a, b)
+    cancelled = 4 * limits.eps if name == "logaddexp" else 0
+    np.testing.assert_allclose(result, expected, rtol=4 * limits.eps, atol=cancelled, strict=True)

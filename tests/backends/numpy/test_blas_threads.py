@@ -1,5 +1,8 @@
 """Small products use one of OpenBLAS's threads, and leave the user's setting as it was."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from threadpoolctl import ThreadpoolController
@@ -41,3 +44,14 @@ def test_lapack_gets_one_thread_for_matrices_of_middling_size(backend, size, lim
     with ad.execution(backend):
         np.testing.assert_allclose(ad.linalg.inv(2 * np.eye(size)).numpy(), np.eye(size) / 2)
     assert settings == [1, 2] * limited
+
+
+def test_scipys_threads_are_limited_too_in_a_process_that_imports_autodiff_first():
+    script = """
+import autodiff, scipy.linalg, threadpoolctl
+from backends.numpy.blas_threads import on_one_thread
+with threadpoolctl.threadpool_limits(2, "blas"):
+    libraries = on_one_thread(threadpoolctl.threadpool_info)
+assert all(library["num_threads"] == 1 for library in libraries if library["internal_api"] == "openblas"), libraries
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
