@@ -34,6 +34,7 @@ MAX_RISK = 10e6  # the most by which the time of compiling may exceed the time t
 # A program is compiled once the time that it has lost on NumPy reaches a share of the compile time. The estimates
 # favour compiling, so the share starts above 1. Code that has run often tends to go on, so it then falls.
 SHARES = ((0, 2.0), (32, 0.35), (1000, 0.1))
+DEVICE_SHARES = ((0, 1.0), *SHARES[1:])  # there NumPy must also fetch the data, which is a sure loss
 SHARING_ERROR = 1.0  # sharing data and work with XLA's threads can cost this much more again than is estimated
 TRAFFIC_MARGIN = 2  # XLA's count of bytes is rough, and much of what it counts stays in the cache
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
@@ -149,8 +150,9 @@ def _written(op: Signature) -> float:
     return max(kernel.passes, 1) * largest + (kernel.scratch(op) if kernel.scratch else 0)
 
 
-def runs_on_numpy(cost: float, saving: float) -> float:
+def runs_on_numpy(cost: float, saving: float, on_device: bool = False) -> float:
     """How many runs a program gets before it is compiled, if that takes `cost` and gains `saving` on each run."""
     if saving <= 0:
         return math.inf
-    return min(max(runs, max(share * cost, cost - MAX_RISK) // saving) for runs, share in SHARES)
+    shares = DEVICE_SHARES if on_device else SHARES
+    return min(max(runs, max(share * cost, cost - MAX_RISK) // saving) for runs, share in shares)

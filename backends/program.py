@@ -114,7 +114,8 @@ class Program:
                     return
                 self._optimise()
                 # Estimating the compile time takes as long as several runs. It can wait until the least would pay.
-                if self.runs <= (due := costs.runs_on_numpy(costs.COMPILE, costs.saving(self.graph))) < math.inf:
+                due = costs.runs_on_numpy(costs.COMPILE, costs.saving(self.graph), self.remote)
+                if self.runs <= due < math.inf:
                     self.due = due + 1
                     return
         self._optimise()
@@ -140,7 +141,7 @@ class Program:
         cost = self._for_xla().compile_time()
         if self.jitted and cost <= max(costs.JIT_WAIT, costs.JIT_RUNS * saving):
             return 0
-        return costs.runs_on_numpy(cost, saving)
+        return costs.runs_on_numpy(cost, saving, self.remote)
 
     def _for_xla(self) -> XlaGraph:
         dead = set(self.dead)
