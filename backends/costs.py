@@ -39,6 +39,7 @@ SHARING_ERROR = 1.0  # sharing data and work with XLA's threads can cost this mu
 TRAFFIC_MARGIN = 2  # XLA's count of bytes is rough, and much of what it counts stays in the cache
 UNPLANNED_BYTES = 8 << 20  # without a plan, no temporary is freed before the end
 OPTIMISE_NODE, OPTIMISE_RUNS = 20.0, 16  # a graph is optimised once it has lost this much per node, or run this often
+SHARED_RUNS = 64  # of one size in its family's program. A program of its own takes about that many to pay.
 CODEGEN_RUNS = 128
 # The ops that call LAPACK, and the multiplications for each matrix at which it uses threads that do not pay.
 LAPACK = {CHOLESKY, COFACTORS, DET, EXPM, INV, LOGM, LU, SLOGDET, SOLVE, SQRTM, TRIANGULAR_SOLVE}

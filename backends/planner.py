@@ -62,14 +62,15 @@ def _run_without_program(
 ) -> tuple[Sequence[int], Sequence[Any]] | None:
     signatures = list(map(_signature, nodes))
     nbytes = sum(map(_nbytes, signatures))
-    if runs >= costs.OPTIMISE_RUNS or (runs + 1) * nbytes > SHARED_BYTES or (settings.mode == "xla" and runtime.usable):
+    if runs >= costs.SHARED_RUNS or (runs + 1) * nbytes > SHARED_BYTES or (settings.mode == "xla" and runtime.usable):
         return None
     if (found := run_shared(nodes, held, data, undo, is_new=not runs)) is not None:
         signature_table.drop_recent()
         return found
     signature_table.keep_recent()
     results: list[Any] = []
-    if not (all(map(_light, signatures)) and nbytes <= costs.UNPLANNED_BYTES and run_unplanned(nodes, data, results)):
+    is_worth_a_plan = runs >= costs.OPTIMISE_RUNS or nbytes > costs.UNPLANNED_BYTES or not all(map(_light, signatures))
+    if is_worth_a_plan or not run_unplanned(nodes, data, results):
         return None
     kept = [p for p in compress(range(len(nodes)), held) if nodes[p][0].schema not in INPUTS]
     return kept, list(map(results.__getitem__, kept))

@@ -114,7 +114,7 @@ class Program:
                     return
                 self._optimise()
                 # Estimating the compile time takes as long as several runs. It can wait until the least would pay.
-                due = costs.runs_on_numpy(costs.COMPILE, costs.saving(self.graph), self.remote)
+                due = costs.runs_on_numpy(costs.COMPILE, costs.saving(self.graph), bool(self.remote))
                 if self.runs <= due < math.inf:
                     self.due = due + 1
                     return
@@ -141,7 +141,7 @@ class Program:
         cost = self._for_xla().compile_time()
         if self.jitted and cost <= max(costs.JIT_WAIT, costs.JIT_RUNS * saving):
             return 0
-        return costs.runs_on_numpy(cost, saving, self.remote)
+        return costs.runs_on_numpy(cost, saving, bool(self.remote))
 
     def _for_xla(self) -> XlaGraph:
         dead = set(self.dead)

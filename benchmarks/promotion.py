@@ -79,7 +79,7 @@ def generated(seed):
 
 def measure(call, mode, clock, seconds):
     """The time of a warm call, the time of warming up, whether it then runs on XLA, and its answer."""
-    with ad.execution(mode), mock.patch.multiple(costs, OPTIMISE_RUNS=1, runs_on_numpy=lambda cost, saving: 0):
+    with ad.execution(mode), mock.patch.multiple(costs, OPTIMISE_RUNS=1, SHARED_RUNS=1, runs_on_numpy=lambda *_: 0):
         start = clock()
         for _ in range(3):
             answer = Measurement(answers=[[x.numpy() for x in call()]])

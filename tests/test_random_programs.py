@@ -47,6 +47,7 @@ def test_a_program_is_the_same_op_by_op_and_optimised_and_generated(program, see
     inputs = arguments(seed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("backends.costs.OPTIMISE_RUNS", 2)
+        patch.setattr("backends.costs.SHARED_RUNS", 2)
         patch.setattr("backends.costs.CODEGEN_RUNS", 4)
         first, *later = (evaluated(program, inputs, "numpy") for _ in range(7))
     assert_same(later, [first] * 6)

@@ -26,6 +26,7 @@ def compared(rewrite, function, inputs):
 
     with ad.execution("numpy"), pytest.MonkeyPatch.context() as patch:
         patch.setattr("backends.costs.OPTIMISE_RUNS", 0)
+        patch.setattr("backends.costs.SHARED_RUNS", 0)
         patch.setattr(planning.Program, "_run_on_numpy", both)
         function(inputs)
     assert graphs

@@ -203,6 +203,7 @@ def test_a_random_program_in_a_loop_is_the_same_rolled(program, steps, seed):
 
     with ad.execution("numpy"), pytest.MonkeyPatch.context() as patch:
         patch.setattr("backends.costs.OPTIMISE_RUNS", 0)
+        patch.setattr("backends.costs.SHARED_RUNS", 0)
         patch.setattr(planning.Program, "_run_on_numpy", both)
         ad.value_and_grad(repeated(program, steps))(arguments(seed))
     assert graphs
