@@ -37,7 +37,8 @@ _value = attrgetter("_value")
 
 ATTEMPTS = 3  # to record a function that cannot be replayed. Its first calls may only be filling caches.
 RECORDINGS_IN_A_ROW, EAGER_CALLS = 32, 256  # if its state changes before every call: when to give up, and for how long
-UNREPEATED, WAITING_CALLS = 4, 16  # once so many kinds of arguments in a row came once, how often a new one must come
+# Once so many kinds of arguments in a row came once, how often a new one must come. Compiling costs hundreds of calls.
+UNREPEATED, WAITING_CALLS = 4, 256
 # Guards may take this long, and as long again as eager code would take to record the ops and to copy the arrays.
 GUARD_SECONDS, SECONDS_PER_OP, SECONDS_PER_BYTE = 2e-4, 2e-6, 2e-10
 

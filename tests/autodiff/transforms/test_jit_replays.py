@@ -301,8 +301,8 @@ def test_shapes_that_keep_changing_run_eagerly_until_one_stays():
     assert ad.counters().compilations == before
     assert "keeps getting new shapes" in ad.explain(f, np.ones(30), 2.0)
     runs.clear()
-    assert all(f(np.ones(31), 0.5) == 15.5 for _ in range(40)) and len(runs) == 17
-    assert all(outer(np.ones(32)) == 33 for _ in range(5)) and len(runs) == 18
+    assert all(f(np.ones(31), 0.5) == 15.5 for _ in range(300)) and len(runs) == 257
+    assert all(outer(np.ones(32)) == 33 for _ in range(5)) and len(runs) == 258
 
 
 def test_a_sweep_over_sizes_that_repeats_each_is_always_replayed():
