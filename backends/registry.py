@@ -177,6 +177,11 @@ def barrier(arrays: T) -> T:
     return lax.optimization_barrier(arrays)
 
 
+def apart(xp: Any, x: Array) -> Array:
+    """`barrier`, for a kernel that also runs on NumPy, which fuses nothing."""
+    return x if xp is np else barrier(x)
+
+
 def by_platform(default: Bound, *, cpu: Bound | None = None, tpu: Bound | None = None) -> Bound:
     """One of several formulations, by the platform being lowered for. They give equal types, and have no checks.
 

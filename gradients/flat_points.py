@@ -59,14 +59,19 @@ def _before(equations: Sequence[Equation], schemas: Sequence[Schema]) -> set[Nam
     return useful(equations, [name for outputs in holding for name in outputs])
 
 
+def _feeding(equations: Sequence[Equation], schema: Schema) -> set[Name]:
+    """The inputs of the equations that are or hold this op, and all that they depend on."""
+    holding = [inputs for d, inputs, _ in equations if any(x.schema is schema for x in _ops_in(d.signature))]
+    return useful(equations, [name for inputs in holding for name in inputs])
+
+
 def _differentiated(equations: Sequence[Equation]) -> set[Name]:
     """A square whose first derivative is on this tape gets NaN from that on purpose, and must not cancel it."""
     found = {inputs[0] for d, inputs, _ in equations if d.signature.schema is REPLACE and len(set(inputs)) == 1}
     for d, inputs, outputs in reversed(equations):  # a matrix product's rule reads its factors through masks
         if d.signature.schema is MASK and outputs[0] in found:
             found.add(inputs[0])
-    marked = [inputs for d, inputs, _ in equations if any(x.schema is STATIONARY for x in _ops_in(d.signature))]
-    return found | useful(equations, [name for inputs in marked for name in inputs])
+    return found | _feeding(equations, STATIONARY)
 
 
 def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Name, int]:
@@ -80,8 +85,7 @@ def classify(active: Sequence[tuple[Equation, Wanted]], outside: int) -> dict[Na
     roots_of_any_order = [outputs for op, outputs in steep if any(x.schema in _ANY_ROOT for x in _ops_in(op))]
     before_any_root = useful(equations, [outputs[0] for outputs in roots_of_any_order])
     differentiated = _differentiated(equations)
-    repaired = [inputs for d, inputs, _ in equations if any(x.schema is REPLACE for x in _ops_in(d.signature))]
-    before_repair = useful(equations, [name for inputs in repaired for name in inputs])
+    before_repair = _feeding(equations, REPLACE)
     before_bound = _before(equations, _BOUNDS) if before_repair else set()
     # With a root of its own, as in a step of Adam, a square is not the one that such a derivative is of.
     before_root = _before(equations, (SQRT, *_ANY_ROOT)) if outside == REPAIRED else set()

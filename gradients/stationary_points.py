@@ -42,7 +42,7 @@ def has_origin(op: Signature) -> bool:
     return op.schema in (STATIONARY, CARRIED) or any(each.schema in LENGTHS for each in (op, *inner))
 
 
-def _at_origin(op: Signature, index: int, inputs: Sequence[Tensor], grad: Tensor | None = None) -> Tensor:
+def _at_origin(op: Signature, index: int, grad: Tensor | None, *inputs: Tensor) -> Tensor:
     """Which elements of one input go into a length that is zero, and whose cotangent is not."""
     origin = record(op, inputs) == 0
     return masks.read_by(
@@ -52,7 +52,7 @@ def _at_origin(op: Signature, index: int, inputs: Sequence[Tensor], grad: Tensor
 
 def marked_tangent(op: Signature, inputs: Sequence[Tensor], index: int, tangent: Tensor) -> Tensor:
     """For forward mode: the tangent of one of a length's inputs, marked."""
-    return apply(STATIONARY, tangent, tangent, inputs[index], _at_origin(op, index, inputs))
+    return apply(STATIONARY, tangent, tangent, inputs[index], _at_origin(op, index, None, *inputs))
 
 
 def _direction(type_: Type, seed: int) -> Tensor:
@@ -60,10 +60,6 @@ def _direction(type_: Type, seed: int) -> Tensor:
     steps = ops.astype(ops.reshaped(ops.iota(type_.size), type_.shape), "float32") + 0.618 * seed
     parts = 2 + ops.sin(steps)
     return ops.move(ops.cast(parts + 1j * ops.cos(steps) if type_.kind == "c" else parts, type_.dtype), type_.device)
-
-
-def _origin_of_length(op: Signature, index: int, grad: Tensor, *inputs: Tensor) -> Tensor:
-    return _at_origin(op, index, inputs, grad)
 
 
 def _origin_from_outside(slope: Tensor) -> Tensor:
@@ -198,7 +194,7 @@ class Marks:
                     found[place] = self._emit(_where_it_moves, (), slope, tangent, *values[1:]), mask
                 continue
             if op.schema in LENGTHS:
-                origin = self._emit(_origin_of_length, (op, index), grad, *values)
+                origin = self._emit(_at_origin, (op, index), grad, *values)
             else:
                 origin = self._emit(_origin_from_outside, (), slope)
             if name in self.waiting:

@@ -24,7 +24,6 @@ from tape.recorder.value import Value
 __all__ = ["explain"]
 
 _PADDING = "To have it compiled, pad to a few fixed sizes."
-_PADDING = "To have it compiled, pad to a few fixed sizes."
 MAX_ENTRIES = 12
 _BOOKKEEPING = (*INPUTS, ITEM, CALL, IDENTITY)
 

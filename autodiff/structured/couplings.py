@@ -36,13 +36,8 @@ def through(signature: Signature, given: Given, look: Look) -> list[Sets | None]
     schema, shape = signature.schema, signature.outputs[0].shape
     if schema is AFTER:
         return [given[0]]
-    if schema in (
-        KINK,
-        MASK,
-        MASKED_PRODUCT,
-        REPLACE,
-        STATIONARY,
-    ):  # their other inputs only say where the first is not to be trusted
+    if schema in (KINK, MASK, MASKED_PRODUCT, REPLACE, STATIONARY):
+        # Their other inputs only say where the first is not to be trusted.
         return [union(given[:1], shape)]
     if schema is WHERE and (mask := look(0)) is not None:
         return [_selected(mask, given[1:], shape)]

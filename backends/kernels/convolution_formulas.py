@@ -15,7 +15,7 @@ from jax import lax
 
 from backends.kernels.products import product_of_any_size
 from backends.kernels.windows import MAX_SLICES, framed, padded, strided
-from backends.registry import Array, barrier
+from backends.registry import Array, apart, barrier
 from tape.ir.types import Shape
 from tape.ops.windows import Padding, span
 
@@ -60,7 +60,7 @@ def canvas(xp: Any, x: Array, geometry: Geometry) -> Array:
     """The image as the windows see it, with zeros around and between its elements."""
     margins = [(*pads, gap - 1) for pads, gap in zip(geometry.padding, geometry.spread, strict=True)]
     x = padded(xp, x, [(0, 0, 0), *margins, (0, 0, 0)])
-    return x if xp is np else barrier(x)  # fused into each slice, the pad would not vectorise
+    return apart(xp, x)  # fused into each slice, the pad would not vectorise
 
 
 def _tap(x: Array, corner: Shape, counts: Shape, stride: Shape) -> Array:
@@ -124,15 +124,14 @@ def conv_by_patches(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
 def conv_by_shifts(xp: Any, x: Array, w: Array, geometry: Geometry) -> Array:
     """Multiply each pixel by all the taps, and add up shifted products (kn2row). That suits few output channels."""
     (channels, outputs), counts, x = w.shape[-2:], geometry.counts(x), canvas(xp, x, geometry)
-    apart = (lambda x: x) if xp is np else barrier
     weights = w.reshape(geometry.taps, channels, outputs).mT.reshape(-1, channels)
-    products = apart(_product(xp, apart(weights)[None], x.reshape(1, -1, channels).mT))
+    products = apart(xp, _product(xp, apart(xp, weights)[None], x.reshape(1, -1, channels).mT))
     products = products.reshape(geometry.taps, outputs, *x.shape[:-1])
     first, *others = (
         products[index, ..., *[slice(start, start + count) for start, count in zip(corner, counts, strict=True)]]
         for index, corner in enumerate(geometry.corners())
     )
-    total = apart(sum(others, first).reshape(-1)).reshape(outputs, len(x), *counts)
+    total = apart(xp, sum(others, first).reshape(-1)).reshape(outputs, len(x), *counts)
     return xp.stack(list(total), -1) if xp is np else xp.moveaxis(total, 0, -1)
 
 

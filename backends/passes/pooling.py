@@ -13,7 +13,7 @@ import numpy as np
 
 from backends.constants import is_zeros
 from backends.passes.rewriter import Rewriter
-from backends.registry import Array, barrier, kernel
+from backends.registry import Array, apart, kernel
 from tape.ir.graph import Graph, Node
 from tape.ir.schema import Schema
 from tape.ir.types import Type
@@ -49,10 +49,6 @@ TIES = Schema("MaxPoolTies", _pooled_type, listed=False)  # from the image and t
 UNPOOL = Schema("MaxUnpool", lambda x, top, shares, windows: x, listed=False)
 
 
-def _apart(xp: Any, x: Array) -> Array:
-    return x if xp is np else barrier(x)
-
-
 def _cut(x: Array, parts: dict[int, slice]) -> Array:
     return x[tuple(parts.get(axis, slice(None)) for axis in range(x.ndim))]
 
@@ -70,13 +66,13 @@ def _wins(x: Array, top: Array) -> Array:
 
 @kernel(POOL)
 def _pool(xp: Any, x: Array, *, windows: Windows) -> Array:
-    return _apart(xp, functools.reduce(xp.maximum, _taps(x, windows)))
+    return apart(xp, functools.reduce(xp.maximum, _taps(x, windows)))
 
 
 @kernel(TIES)
 def _ties(xp: Any, x: Array, top: Array, *, windows: Windows) -> Array:
     one, zero = x.dtype.type(1), x.dtype.type(0)
-    return _apart(xp, sum(xp.where(_wins(tap, top), one, zero) for tap in _taps(x, windows)))
+    return apart(xp, sum(xp.where(_wins(tap, top), one, zero) for tap in _taps(x, windows)))
 
 
 @kernel(UNPOOL)
@@ -87,7 +83,7 @@ def _unpool(xp: Any, x: Array, top: Array, shares: Array, *, windows: Windows) -
 
     def padded(array: Array, margins: dict[int, tuple[int, int]]) -> Array:
         widths = [margins.get(axis, (0, 0)) for axis in range(x.ndim)]
-        return _apart(xp, xp.pad(array, widths)) if any(map(any, widths)) else array
+        return apart(xp, xp.pad(array, widths)) if any(map(any, widths)) else array
 
     def in_blocks(array: Array, inner: list[int]) -> Array:
         sizes = {w.axis: (array.shape[w.axis] // size, size) for w, size in zip(windows, inner, strict=True)}
@@ -95,7 +91,7 @@ def _unpool(xp: Any, x: Array, top: Array, shares: Array, *, windows: Windows) -
 
     whole = padded(x, {w.axis: (0, blocks[w.axis] * w.stride - x.shape[w.axis]) for w in windows})
     margins = {w.axis: (reaches[w.axis] - 1, blocks[w.axis] - w.number) for w in windows}
-    top, shares, total = padded(top, margins), padded(_apart(xp, shares), margins), 0
+    top, shares, total = padded(top, margins), padded(apart(xp, shares), margins), 0
     for steps in np.ndindex(*reaches.values()):
         starts = {w.axis: reaches[w.axis] - 1 - step for w, step in zip(windows, steps, strict=True)}
         parts = {axis: slice(start, start + blocks[axis]) for axis, start in starts.items()}
@@ -105,7 +101,7 @@ def _unpool(xp: Any, x: Array, top: Array, shares: Array, *, windows: Windows) -
             if (inside := w.size - step * w.stride) < w.stride:  # the window ends within the block
                 wins &= (np.arange(w.stride) < inside).reshape(-1, *[1] * (wins.ndim - w.axis - index - 2))
         total = total + xp.where(wins, its_share, 0)
-    return _cut(_apart(xp, total).reshape(whole.shape), {w.axis: slice(x.shape[w.axis]) for w in windows})
+    return _cut(apart(xp, total).reshape(whole.shape), {w.axis: slice(x.shape[w.axis]) for w in windows})
 
 
 def with_direct_pooling(graph: Graph) -> Graph:

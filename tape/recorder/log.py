@@ -51,9 +51,8 @@ class Log(PendingOps):
         self.max_span = math.inf  # the least of the listeners' limits on a span's length
         self.phase: Any = None  # where the user's code was at the last budget flush
         self.interceptors: tuple[Interceptor, ...] = ()
-        self.signatures: dict[tuple, Any] = (
-            SIGNATURES  # empty while there are interceptors, so that the fast paths all miss
-        )
+        # Empty while there are interceptors, so that the fast paths all miss.
+        self.signatures: dict[tuple, Any] = SIGNATURES
         self.thread = threading.current_thread()
         self.lock = threading.RLock()
         self.long = False  # it is past LONG_NODES
